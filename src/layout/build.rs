@@ -1,0 +1,205 @@
+//! The constructors of [`Layout`]. All arithmetic is checked here, so that none need be later.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use super::{Dimension, Layout, MAX_DIMENSIONS, Piece, Shape, invalid};
+use crate::Result;
+
+/// No offset, extent or length may pass this, so that the sum of two never overflows.
+const LIMIT: i128 = 1 << 61;
+
+/// The most pieces that are spelt out for a layout with too many dimensions.
+const MAX_UNROLLED: u64 = 1 << 26;
+
+impl Layout {
+    /// `block` bytes at `offset`, repeated along `dimensions`. Each is a `(count, stride)`, the
+    /// outermost first. A stride may be negative.
+    ///
+    /// # Errors
+    /// [`InvalidLayout`](crate::ErrorKind::InvalidLayout) if the layout overflows the address space.
+    pub fn strided(offset: usize, block: usize, dimensions: &[(usize, isize)]) -> Result<Self> {
+        let mut layout = Self::from_spans([(offset as i128, block as i128)])?;
+        for (index, &(count, stride)) in dimensions.iter().enumerate().rev() {
+            layout = layout.repeat(count, stride).map_err(|_| {
+                invalid(format!("dimension {index} (count {count}, stride {stride}) overflows"))
+            })?;
+        }
+        Ok(layout)
+    }
+
+    /// The elements at `ranges` of a row-major array of `T` whose sides are `shape`.
+    ///
+    /// # Errors
+    /// [`InvalidLayout`](crate::ErrorKind::InvalidLayout) if a range leaves the array.
+    pub fn subarray<T>(shape: &[usize], ranges: &[Range<usize>]) -> Result<Self> {
+        if shape.len() != ranges.len() {
+            let (sides, given) = (shape.len(), ranges.len());
+            return Err(invalid(format!("the array has {sides} dimensions but {given} ranges")));
+        }
+        let mut dimensions = vec![(0, 0); shape.len()];
+        let (mut stride, mut offset) = (size_of::<T>(), 0);
+        for (index, (&side, range)) in shape.iter().zip(ranges).enumerate().rev() {
+            if range.start > range.end || range.end > side {
+                return Err(invalid(format!("range {index} is {range:?}, outside 0..{side}")));
+            }
+            let next = stride.checked_mul(side).filter(|&bytes| bytes as i128 <= LIMIT);
+            let next = next.ok_or_else(|| invalid(format!("dimension {index} overflows")))?;
+            dimensions[index] = (range.len(), stride as isize);
+            offset = range.start.saturating_mul(stride).saturating_add(offset);
+            stride = next;
+        }
+        Self::strided(offset, size_of::<T>(), &dimensions)
+    }
+
+    /// The pages with these `indices`, in that order, of a buffer cut into `page_size` bytes.
+    ///
+    /// # Errors
+    /// [`InvalidLayout`](crate::ErrorKind::InvalidLayout) if a page overflows the address space.
+    pub fn pages(page_size: usize, indices: impl IntoIterator<Item = usize>) -> Result<Self> {
+        let size = page_size as i128;
+        Self::from_spans(indices.into_iter().map(|page| (size.saturating_mul(page as i128), size)))
+    }
+
+    /// These byte ranges, in that order.
+    ///
+    /// # Errors
+    /// [`InvalidLayout`](crate::ErrorKind::InvalidLayout) if a range is backwards or overflows.
+    pub fn ranges(ranges: impl IntoIterator<Item = Range<usize>>) -> Result<Self> {
+        let span =
+            |range: Range<usize>| (range.start as i128, range.end as i128 - range.start as i128);
+        Self::from_spans(ranges.into_iter().map(span))
+    }
+
+    /// These `(offset, length)` pieces, in that order. Offsets below zero are for
+    /// [`RawBuffer::with_layout`](crate::RawBuffer::with_layout).
+    ///
+    /// # Errors
+    /// [`InvalidLayout`](crate::ErrorKind::InvalidLayout) if a piece overflows the address space.
+    pub fn pieces(pieces: impl IntoIterator<Item = (isize, usize)>) -> Result<Self> {
+        Self::from_spans(pieces.into_iter().map(|(offset, len)| (offset as i128, len as i128)))
+    }
+
+    /// This layout `count` times, each `stride` bytes after the one before.
+    ///
+    /// # Errors
+    /// [`InvalidLayout`](crate::ErrorKind::InvalidLayout) if the result overflows the address space.
+    pub fn repeat(&self, count: usize, stride: isize) -> Result<Self> {
+        let shape = &*self.0;
+        if count == 1 || shape.bytes == 0 {
+            return Ok(self.clone());
+        }
+        if count == 0 {
+            return Self::from_spans([]);
+        }
+        let reach = (count as i128 - 1) * stride as i128;
+        let low = i128::from(shape.extent.start) + reach.min(0);
+        let high = i128::from(shape.extent.end) + reach.max(0);
+        let bytes = i128::from(shape.bytes) * count as i128;
+        if low < -LIMIT || high > LIMIT || bytes > LIMIT {
+            return Err(invalid(format!("{count} repeats at stride {stride} overflow")));
+        }
+        let (count, stride) = (count as u64, stride as i64);
+        if let Some(offset) = self.as_contiguous().filter(|_| stride == shape.bytes as i64) {
+            return Self::from_spans([(offset.into(), bytes)]);
+        }
+        let mut dimensions = shape.dimensions.clone();
+        match dimensions.last_mut() {
+            Some(last) if last.stride.checked_mul(last.count as i64) == Some(stride) => {
+                last.count *= count;
+            }
+            _ if shape.dimensions.len() == MAX_DIMENSIONS => {
+                return self.unroll_innermost()?.repeat(count as usize, stride as isize);
+            }
+            _ => dimensions.push(Dimension { count, stride }),
+        }
+        Ok(Self(Arc::new(Shape {
+            id: next_id(),
+            pieces: shape.pieces.clone(),
+            dimensions,
+            uniform: shape.uniform,
+            alignment: alignment(shape.alignment | stride as u64),
+            bytes: bytes as u64,
+            extent: low as i64..high as i64,
+            entries: shape.entries.clone(),
+            overlap: OnceLock::new(),
+        })))
+    }
+
+    /// Rebuilds a layout from another's fields, which may come from a peer.
+    pub(crate) fn from_parts(pieces: &[Piece], dimensions: &[Dimension]) -> Result<Self> {
+        if dimensions.len() > MAX_DIMENSIONS {
+            return Err(invalid("too many dimensions"));
+        }
+        let spans = pieces.iter().scan(0, |start, piece| {
+            let start = std::mem::replace(start, piece.end);
+            Some((piece.offset.into(), i128::from(piece.end) - i128::from(start)))
+        });
+        Self::from_spans(spans)?.along(dimensions)
+    }
+
+    fn along(self, dimensions: &[Dimension]) -> Result<Self> {
+        let repeat =
+            |layout: Self, by: &Dimension| layout.repeat(by.count as usize, by.stride as isize);
+        dimensions.iter().try_fold(self, repeat)
+    }
+
+    fn unroll_innermost(&self) -> Result<Self> {
+        let shape = &*self.0;
+        let inner = shape.dimensions[0];
+        if inner.count.saturating_mul(shape.pieces.len() as u64) > MAX_UNROLLED {
+            return Err(invalid(format!("more than {MAX_DIMENSIONS} dimensions of this size")));
+        }
+        let spans = (0..inner.count as i64).flat_map(|step| {
+            shape.spans().map(move |(at, len)| ((at + step * inner.stride).into(), len.into()))
+        });
+        Self::from_spans(spans)?.along(&shape.dimensions[1..])
+    }
+
+    fn from_spans(spans: impl IntoIterator<Item = (i128, i128)>) -> Result<Self> {
+        let (mut pieces, mut entries) = (Vec::new(), Vec::new());
+        let (mut bytes, mut bits, mut low, mut high) = (0, 0, LIMIT, -LIMIT);
+        let (mut shortest, mut longest) = (LIMIT, 0);
+        for (entry, (offset, len)) in spans.into_iter().enumerate() {
+            if len < 0 {
+                return Err(invalid(format!("entry {entry} ends before it starts")));
+            }
+            if len == 0 {
+                continue;
+            }
+            bytes += len;
+            if offset < -LIMIT || offset.saturating_add(len) > LIMIT || bytes > LIMIT {
+                return Err(invalid(format!("entry {entry} ({len} bytes at {offset}) overflows")));
+            }
+            if entry != pieces.len() {
+                entries.extend(entries.len()..pieces.len());
+                entries.push(entry);
+            }
+            pieces.push(Piece { offset: offset as i64, end: bytes as u64 });
+            bits |= (offset | len) as u64;
+            (low, high) = (low.min(offset), high.max(offset + len));
+            (shortest, longest) = (shortest.min(len), longest.max(len));
+        }
+        Ok(Self(Arc::new(Shape {
+            id: next_id(),
+            extent: if pieces.is_empty() { 0..0 } else { low as i64..high as i64 },
+            pieces,
+            dimensions: Vec::new(),
+            uniform: (shortest == longest).then_some(longest as u64),
+            alignment: alignment(bits),
+            bytes: bytes as u64,
+            entries,
+            overlap: OnceLock::new(),
+        })))
+    }
+}
+
+fn alignment(bits: u64) -> u64 {
+    1 << (bits | 16).trailing_zeros()
+}
+
+fn next_id() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}

@@ -1,0 +1,146 @@
+//! Which bytes of a buffer make up a message.
+
+mod build;
+mod overlap;
+mod runs;
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use crate::{Error, ErrorKind, Result};
+
+/// The most dimensions that a layout keeps; beyond that the innermost are spelt out as pieces.
+pub(crate) const MAX_DIMENSIONS: usize = 8;
+
+/// The bytes of a buffer that a message is read from or written to, in message order.
+///
+/// All offsets, lengths and strides count **bytes** from the start of the buffer, except in
+/// [`subarray`](Self::subarray). Sender and receiver may use different layouts. A clone is cheap and
+/// shares what was worked out or uploaded for the original, so build a layout once and keep it.
+///
+/// ```
+/// use rankwire::Layout;
+///
+/// let column = Layout::subarray::<f64>(&[100, 50], &[0..100, 7..8])?;
+/// assert_eq!(column.bytes(), 800);
+/// let pages = Layout::pages(4096, [9, 2, 5])?;
+/// assert_eq!(pages.extent(), 2 * 4096..10 * 4096);
+/// # Ok::<(), rankwire::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Layout(Arc<Shape>);
+
+/// A list of pieces, repeated along some dimensions.
+pub(crate) struct Shape {
+    /// Unique in this process.
+    pub id: u64,
+    /// None is empty.
+    pub pieces: Vec<Piece>,
+    /// Innermost first. Each has a count of two or more.
+    pub dimensions: Vec<Dimension>,
+    /// The length of every piece, if they are all alike.
+    pub uniform: Option<u64>,
+    /// A power of two, up to 16, that divides every offset, length and stride.
+    pub alignment: u64,
+    pub bytes: u64,
+    pub extent: Range<i64>,
+    /// The caller's index of each piece, where empty entries made the two differ.
+    entries: Vec<usize>,
+    overlap: OnceLock<Option<String>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(crate) struct Piece {
+    pub offset: i64,
+    /// The bytes in this piece and all before it.
+    pub end: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(crate) struct Dimension {
+    pub count: u64,
+    pub stride: i64,
+}
+
+impl Shape {
+    /// The bytes in one repetition of the pieces.
+    pub fn unit(&self) -> u64 {
+        self.pieces.last().map_or(0, |piece| piece.end)
+    }
+
+    /// The offset and length of each piece.
+    pub fn spans(&self) -> impl Iterator<Item = (i64, u64)> + '_ {
+        self.pieces.iter().scan(0, |start, piece| {
+            Some((piece.offset, piece.end - std::mem::replace(start, piece.end)))
+        })
+    }
+
+    /// Names a piece as the caller counted it.
+    fn entry(&self, piece: usize) -> usize {
+        self.entries.get(piece).copied().unwrap_or(piece)
+    }
+}
+
+impl Layout {
+    /// The length of a message with this layout.
+    pub fn bytes(&self) -> usize {
+        self.0.bytes as usize
+    }
+
+    /// From the lowest offset used to just past the highest.
+    pub fn extent(&self) -> Range<isize> {
+        self.0.extent.start as isize..self.0.extent.end as isize
+    }
+
+    pub(crate) fn shape(&self) -> &Arc<Shape> {
+        &self.0
+    }
+
+    /// The offset of the bytes, if they lie in one run.
+    pub(crate) fn as_contiguous(&self) -> Option<i64> {
+        (self.0.pieces.len() <= 1 && self.0.dimensions.is_empty()).then_some(self.0.extent.start)
+    }
+
+    /// Refuses a layout that leaves a buffer of `len` bytes.
+    pub(crate) fn check_within(&self, len: u64) -> Result<()> {
+        let shape = &*self.0;
+        let outside = |start: i64, end: i64| start < 0 || end as u64 > len;
+        if !outside(shape.extent.start, shape.extent.end) {
+            return Ok(());
+        }
+        let mut spans = shape.spans().map(|(at, len)| at..at + len as i64).enumerate();
+        let (what, bytes) = match spans.find(|(_, span)| outside(span.start, span.end)) {
+            Some((piece, span)) => (format!("entry {}", shape.entry(piece)), span),
+            None => (overlap::first_dimension_outside(shape, len), shape.extent.clone()),
+        };
+        Err(invalid(format!("{what} covers bytes {bytes:?}, but the buffer has {len} bytes")))
+    }
+
+    /// Refuses a layout that names a byte twice, as a receive must.
+    pub(crate) fn check_disjoint(&self) -> Result<()> {
+        match self.0.overlap.get_or_init(|| overlap::find(self)) {
+            None => Ok(()),
+            Some(found) => {
+                Err(invalid(format!("{found}; a receive may write each byte only once")))
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Layout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Layout")
+            .field("bytes", &self.0.bytes)
+            .field("extent", &self.0.extent)
+            .field("pieces", &self.0.pieces.len())
+            .field("dimensions", &self.0.dimensions)
+            .finish()
+    }
+}
+
+fn invalid(problem: impl fmt::Display) -> Error {
+    Error::new(ErrorKind::InvalidLayout, format!("invalid layout: {problem}"))
+}

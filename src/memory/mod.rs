@@ -1,0 +1,3 @@
+//! Where bytes live, and how they are copied.
+
+pub(crate) mod accelerator;

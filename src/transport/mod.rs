@@ -1,0 +1,140 @@
+//! How bytes get from one rank to another. A transport knows nothing of what they mean.
+//!
+//! It carries two kinds of traffic. *Frames* are small, copied, and arrive in order. *Chunks* are
+//! large, move straight between spans of memory, and complete in any order; only a transport that
+//! reaches its peers over a network carries them.
+
+use std::ops::Range;
+use std::os::fd::RawFd;
+
+/// A rank of the world communicator.
+pub(crate) type Peer = u32;
+
+/// Comes back with the completion of the operation it was given to.
+pub(crate) type Token = u64;
+
+/// Made afresh for each job. A peer is heard only after it has shown it.
+pub(crate) type Secret = [u8; 16];
+
+/// Ranks whose frames differ in any way must differ in this number.
+pub(crate) const WIRE_VERSION: u32 = 1;
+
+/// Every transport carries frames of this many bytes.
+pub(crate) const MAX_FRAME: usize = (32 << 10) + 128;
+
+/// A range of this process's address space.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Span {
+    pub address: u64,
+    pub len: u64,
+}
+
+/// Names a chunk between one sender and one receiver, in a space that frames do not share.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct ChunkTag {
+    /// Chosen by the receiver. No two of its live transfers have the same low 24 bits.
+    pub transfer: u32,
+    /// The chunk's place in the message. Live chunks of a transfer differ in their low 16 bits.
+    pub index: u32,
+}
+
+/// What lies between this rank and a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Reach {
+    /// The peer's outgoing staging memory is mapped here, at `staging`.
+    Shared { staging: Span },
+    /// The peer takes chunks.
+    Network {
+        /// The longest chunk.
+        max_chunk: u64,
+        /// How many chunks can be on the wire at once, each at full speed.
+        rails: u32,
+        /// Whether a chunk may lie outside the staging memory.
+        direct: bool,
+    },
+}
+
+/// Something that a poll found.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Event {
+    /// A frame, at `bytes` of [`Inbox::bytes`].
+    Frame { peer: Peer, bytes: Range<usize> },
+    /// A chunk's span is no longer in use. `Ok` holds the bytes moved, `Err` the cause.
+    Chunk { token: Token, outcome: Result<u64, String> },
+    /// No frame will come from `peer` any more. `orderly` if it called [`Transport::close`], in
+    /// which case all its frames came before this. Given at most once for a peer.
+    Lost { peer: Peer, orderly: bool, cause: String },
+}
+
+/// The events of one poll.
+#[derive(Debug, Default)]
+pub(crate) struct Inbox {
+    pub events: Vec<Event>,
+    pub bytes: Vec<u8>,
+}
+
+impl Inbox {
+    #[inline]
+    pub fn push_frame(&mut self, peer: Peer, frame: &[u8]) {
+        let start = self.bytes.len();
+        self.bytes.extend_from_slice(frame);
+        self.events.push(Event::Frame { peer, bytes: start..self.bytes.len() });
+    }
+}
+
+/// How long a caller that has nothing to do may sleep.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Rest {
+    /// Not at all: there is something to poll.
+    None,
+    /// Briefly: work is pending that no descriptor will announce.
+    Nap,
+    /// Until a descriptor is readable.
+    Sleep,
+}
+
+/// A way to other ranks. No method blocks except [`close`](Self::close), and none fails: trouble
+/// with a peer comes back as [`Event::Lost`].
+pub(crate) trait Transport {
+    /// Describes the way to `peer`. The answer never changes.
+    fn reach(&self, peer: Peer) -> Reach;
+
+    /// Makes sure that the end of `peer` will be reported. Sending to it does the same.
+    fn watch(&mut self, peer: Peer);
+
+    /// Sends `head` followed by `body` as one frame of 1 to [`MAX_FRAME`] bytes. What cannot leave
+    /// now is copied and leaves, in order, during later polls. Frames to a lost peer are dropped.
+    fn send(&mut self, peer: Peer, head: &[u8], body: &[u8]);
+
+    /// Starts to send a chunk, which may be empty, for which the peer has called
+    /// [`recv_chunk`](Self::recv_chunk) with a span at least as long. `from` is host memory and
+    /// stays untouched until the one [`Event::Chunk`] that carries `token`.
+    fn send_chunk(&mut self, peer: Peer, tag: ChunkTag, from: Span, token: Token);
+
+    /// Lends `into`, which is host memory, until the one [`Event::Chunk`] that carries `token`.
+    fn recv_chunk(&mut self, peer: Peer, tag: ChunkTag, into: Span, token: Token);
+
+    /// Gives up on `peer`, which in turn loses this rank. Its chunks, and any started later,
+    /// complete soon whatever the peer does. Losing a peer has the same effect.
+    fn cut(&mut self, peer: Peer);
+
+    /// Moves pending work along and adds a bounded number of events to `inbox`.
+    fn poll(&mut self, inbox: &mut Inbox);
+
+    /// Does the checks that are too slow for every poll. Called about ten times a second.
+    fn tick(&mut self, inbox: &mut Inbox);
+
+    /// Whether every frame has left this process.
+    fn flushed(&self) -> bool;
+
+    /// Arms and lists the descriptors that become readable when there is something to poll. They
+    /// stay open until [`close`](Self::close). Another thread may poll while one sleeps on them.
+    fn prepare_rest(&mut self, descriptors: &mut Vec<RawFd>) -> Rest;
+
+    /// Ends the rest that [`prepare_rest`](Self::prepare_rest) prepared, whatever it returned.
+    fn end_rest(&mut self);
+
+    /// Leaves in good order, once [`flushed`](Self::flushed) and with no chunk pending. Every frame
+    /// sent still reaches its peer. Dropping a transport without this looks like a death.
+    fn close(&mut self);
+}
