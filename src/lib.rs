@@ -1,13 +1,17 @@
 //! MPI-style messages between ranks, built for GPU memory.
 
 mod boot;
+mod config;
 mod error;
 mod layout;
+mod logging;
 mod memory;
 mod status;
+mod topology;
 mod transport;
 
 pub use boot::Exchange;
+pub use config::{Config, Origin, Profile, Setting, TransportChoice, parse_duration, parse_size};
 pub use error::{Error, ErrorKind, Result};
 pub use layout::Layout;
 pub use status::{MAX_TAG, Path, Status};
