@@ -1,9 +1,10 @@
 //! What rankwire needs from an accelerator. A vendor's back end is one implementation of this.
 
-use std::sync::Arc;
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::transport::Span;
-use crate::{Layout, Result};
+use crate::{Error, ErrorKind, Layout, Result};
 
 /// One open accelerator. A back end hands out the same `Arc` for the same device and context.
 pub(crate) type Device = Arc<dyn Accelerator>;
@@ -37,6 +38,59 @@ pub enum Placement {
     Managed,
     /// Page-locked host memory (`cuMemHostAlloc`).
     Pinned,
+}
+
+impl Placement {
+    /// Why an allocation of this kind could not be exported.
+    pub(super) fn refusal(self) -> &'static str {
+        match self {
+            Self::Device => "the driver refused to export the allocation",
+            Self::Pool => "pool memory cannot be exported",
+            Self::Virtual => "virtually mapped memory cannot be exported",
+            Self::Managed => "managed memory cannot be exported",
+            Self::Pinned => "pinned host memory cannot be exported",
+        }
+    }
+}
+
+/// Memory that a back end knows as its own.
+#[derive(Clone)]
+pub(crate) struct Located {
+    pub device: Device,
+    /// Pinned host memory: copy it with `memcpy`.
+    pub host_accessible: bool,
+}
+
+/// A range of device addresses that is not all allocated.
+pub(super) struct Stray {
+    pub span: Span,
+    /// The allocation that the range starts in, if any.
+    pub allocation: Option<Span>,
+}
+
+impl fmt::Display for Stray {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} bytes at device address {:#x} ", self.span.len, self.span.address)?;
+        match self.allocation {
+            Some(Span { address, len }) => {
+                write!(f, "run past their allocation of {len} bytes at {address:#x}")
+            }
+            None => f.write_str("are in no live allocation"),
+        }
+    }
+}
+
+impl Span {
+    /// Whether all of `inner` lies in this span.
+    pub(super) fn covers(self, inner: Span) -> bool {
+        let room = self.len.checked_sub(inner.address.wrapping_sub(self.address));
+        room.is_some_and(|room| inner.len <= room)
+    }
+}
+
+/// Locks a back end's table. None is left half changed by a panic, so poison means nothing.
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Facts about an accelerator that never change.
@@ -80,6 +134,25 @@ impl End<'_> {
 
     pub fn device(address: u64) -> Self {
         Self { base: address, layout: None, skip: 0, host: false }
+    }
+
+    /// Refuses the breaches of [`Accelerator::copy`]'s contract that show in its arguments alone.
+    pub(super) fn check_pair(to: &Self, from: &Self, len: u64) -> Result<()> {
+        let overruns = |end: &Self| {
+            end.layout.is_some_and(|layout| end.skip.saturating_add(len) > layout.bytes() as u64)
+        };
+        let problem = if len == 0 {
+            "is empty"
+        } else if to.host && from.host {
+            "has no device end"
+        } else if [to, from].iter().any(|end| end.host && end.layout.is_some()) {
+            "has a layout on its host end"
+        } else if overruns(to) || overruns(from) {
+            "runs past its layout"
+        } else {
+            return Ok(());
+        };
+        Err(Error::new(ErrorKind::Device, format!("a device copy of {len} bytes {problem}")))
     }
 }
 

@@ -1,3 +1,5 @@
 //! Where bytes live, and how they are copied.
 
 pub(crate) mod accelerator;
+pub(crate) mod emulated;
+mod fault;
