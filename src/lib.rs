@@ -3,10 +3,12 @@
 mod boot;
 mod config;
 mod error;
+pub mod launch;
 mod layout;
 mod logging;
 mod memory;
 mod status;
+pub mod testing;
 mod topology;
 mod transport;
 

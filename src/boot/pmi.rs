@@ -1,0 +1,243 @@
+//! The client side of PMI-1, which `rankwire run`, Hydra and `srun --mpi=pmi2` serve.
+
+use std::io;
+use std::net::TcpStream;
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+use super::line::{Line, Lines};
+use super::socket::{self, deadline_after};
+use super::{Exchange, MAX_RANKS, invalid, name_ranks};
+
+/// Hydra and Slurm read a whole command into 1 KiB, whatever `vallen_max` they announce.
+const LONGEST_VALUE: usize = 640;
+/// Room in a value for the count of pieces that stands before each piece.
+const COUNT_ROOM: usize = 8;
+const MAX_PIECES: usize = 99_999;
+/// How long the launcher gets for an answer that needs no other rank.
+const PROMPTLY: Duration = Duration::from_secs(2);
+
+struct Connection {
+    socket: OwnedFd,
+    lines: Lines,
+}
+
+impl Connection {
+    fn send(&self, commands: &str, deadline: Instant) -> io::Result<()> {
+        socket::send_all(&self.socket, format!("{commands}\n").as_bytes(), deadline)
+    }
+
+    fn read(&mut self, deadline: Instant) -> io::Result<Line> {
+        let mut buffer = [0; 4096];
+        loop {
+            if let Some(line) = self.lines.pop()? {
+                return Ok(line);
+            }
+            let count = socket::recv(&self.socket, &mut buffer, deadline)?;
+            self.lines.push(&buffer[..count]);
+        }
+    }
+
+    fn expect(&mut self, answer: &str, deadline: Instant) -> io::Result<Line> {
+        let line = self.read(deadline)?;
+        if line.command() == answer && line.get("rc").is_none_or(|code| code == "0") {
+            return Ok(line);
+        }
+        Err(invalid(format!("the launcher said `{}` where {answer} was due", line.excerpt())))
+    }
+
+    fn call(&mut self, command: &str, answer: &str, deadline: Instant) -> io::Result<Line> {
+        self.send(command, deadline)?;
+        self.expect(answer, deadline)
+    }
+}
+
+/// One rank's session with its launcher. Dropping it finalizes the session.
+pub(crate) struct Pmi {
+    connection: Connection,
+    rank: usize,
+    size: usize,
+    store: String,
+    /// Bytes of a contribution that fit in one value.
+    piece: usize,
+    /// The launcher is `rankwire run`, which takes commands in batches and knows who is missing.
+    extended: bool,
+    round: usize,
+    /// An exchange failed half-way, so commands and answers no longer pair up.
+    broken: bool,
+}
+
+impl Pmi {
+    /// Starts a session over the socket of `PMI_FD`.
+    pub(crate) fn over(
+        socket: OwnedFd,
+        rank: usize,
+        size: usize,
+        deadline: Instant,
+    ) -> io::Result<Self> {
+        Self::start(Connection { socket, lines: Lines::default() }, rank, size, deadline)
+    }
+
+    /// Starts a session over a connection to `PMI_PORT`; the launcher tells `id` its rank.
+    pub(crate) fn dialled(stream: TcpStream, id: usize, deadline: Instant) -> io::Result<Self> {
+        stream.set_nodelay(true)?;
+        let mut connection = Connection { socket: stream.into(), lines: Lines::default() };
+        connection.call(&format!("cmd=initack pmiid={id}"), "initack", deadline)?;
+        let (mut rank, mut size) = (None, None);
+        for _size_rank_and_debug in 0..3 {
+            let line = connection.expect("set", deadline)?;
+            rank = rank.or(line.number("rank"));
+            size = size.or(line.number("size"));
+        }
+        let (rank, size) = rank.zip(size).ok_or_else(|| invalid("the launcher gave no rank"))?;
+        Self::start(connection, rank, size, deadline)
+    }
+
+    fn start(
+        mut connection: Connection,
+        rank: usize,
+        size: usize,
+        deadline: Instant,
+    ) -> io::Result<Self> {
+        if rank >= size || size > MAX_RANKS {
+            return Err(invalid(format!("the launcher calls this process rank {rank} of {size}")));
+        }
+        connection.call("cmd=init pmi_version=1 pmi_subversion=1", "response_to_init", deadline)?;
+        let limits = connection.call("cmd=get_maxes", "maxes", deadline)?;
+        let longest = limits.number("vallen_max").unwrap_or(0usize).min(LONGEST_VALUE);
+        let piece = longest.saturating_sub(COUNT_ROOM) / 2;
+        if piece == 0 {
+            return Err(invalid(format!(
+                "the launcher's limits are unusable: {}",
+                limits.excerpt()
+            )));
+        }
+        let name = connection.call("cmd=get_my_kvsname", "my_kvsname", deadline)?;
+        let store = name.get("kvsname").ok_or_else(|| invalid("the launcher named no store"))?;
+        Ok(Self {
+            connection,
+            rank,
+            size,
+            store: store.to_owned(),
+            piece,
+            extended: limits.get("rankwire").is_some(),
+            round: 0,
+            broken: false,
+        })
+    }
+
+    fn address(&self, rank: usize, piece: usize) -> String {
+        format!("kvsname={} key=rw-{}-{rank}-{piece}", self.store, self.round)
+    }
+
+    /// Stores `mine` as values of the form `COUNT-HEX`, where COUNT is the number of values.
+    fn put(&mut self, mine: &[u8], deadline: Instant) -> io::Result<()> {
+        let count = mine.len().div_ceil(self.piece).max(1);
+        if count > MAX_PIECES {
+            return Err(invalid(format!("{} bytes are too many for PMI", mine.len())));
+        }
+        let mut pieces = mine.chunks(self.piece);
+        for index in 0..count {
+            let digits = hex::encode(pieces.next().unwrap_or_default());
+            let put = format!("cmd=put {} value={count}-{digits}", self.address(self.rank, index));
+            self.connection.call(&put, "put_result", deadline)?;
+        }
+        Ok(())
+    }
+
+    fn barrier(&mut self, timeout: Duration, deadline: Instant) -> io::Result<()> {
+        self.connection.send("cmd=barrier_in", deadline)?;
+        let line = match self.connection.read(deadline) {
+            Err(error) if error.kind() == io::ErrorKind::TimedOut => {
+                let who = match self.missing() {
+                    Some(ranks) if !ranks.is_empty() => name_ranks(ranks),
+                    _ => "some rank (any that does not report this too)".to_owned(),
+                };
+                return Err(super::absent(&who, timeout));
+            }
+            other => other?,
+        };
+        if line.get("ended").is_some() {
+            let who = name_ranks(line.list("ended").filter_map(|rank| rank.parse().ok()));
+            return Err(io::Error::other(format!("{who} ended before the job had started")));
+        }
+        match line.command() {
+            "barrier_out" => Ok(()),
+            _ => Err(invalid(format!("the launcher answered a barrier with `{}`", line.excerpt()))),
+        }
+    }
+
+    /// The ranks that hold up the barrier, where the launcher can tell.
+    fn missing(&mut self) -> Option<Vec<usize>> {
+        if !self.extended {
+            return None;
+        }
+        let line = self.connection.call("cmd=missing", "missing", deadline_after(PROMPTLY)).ok()?;
+        line.list("ranks").map(|rank| rank.parse().ok()).collect()
+    }
+
+    fn get_all(&mut self, deadline: Instant) -> io::Result<Vec<Vec<u8>>> {
+        let batch = if self.extended { 64 } else { 1 };
+        let mut all = vec![Vec::new(); self.size];
+        let mut wanted: Vec<usize> = (0..self.size).collect();
+        let mut index = 0;
+        while !wanted.is_empty() {
+            for ranks in std::mem::take(&mut wanted).chunks(batch) {
+                let gets =
+                    ranks.iter().map(|&rank| format!("cmd=get {}", self.address(rank, index)));
+                self.connection.send(&gets.collect::<Vec<_>>().join("\n"), deadline)?;
+                for &rank in ranks {
+                    let line = self.connection.expect("get_result", deadline)?;
+                    let (count, bytes) =
+                        line.get("value").and_then(decode_piece).ok_or_else(|| {
+                            invalid(format!("rank {rank} stored `{}`", line.excerpt()))
+                        })?;
+                    all[rank].extend(bytes);
+                    if index + 1 < count {
+                        wanted.push(rank);
+                    }
+                }
+            }
+            index += 1;
+        }
+        Ok(all)
+    }
+}
+
+fn decode_piece(value: &str) -> Option<(usize, Vec<u8>)> {
+    let (count, digits) = value.split_once('-')?;
+    Some((count.parse().ok().filter(|&count| count <= MAX_PIECES)?, hex::decode(digits).ok()?))
+}
+
+impl Exchange for Pmi {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn allgather(&mut self, mine: &[u8], timeout: Duration) -> io::Result<Vec<Vec<u8>>> {
+        if std::mem::replace(&mut self.broken, true) {
+            return Err(io::Error::other("an earlier exchange through the launcher failed"));
+        }
+        let deadline = deadline_after(timeout);
+        self.put(mine, deadline)?;
+        self.barrier(timeout, deadline)?;
+        let all = self.get_all(deadline.max(deadline_after(PROMPTLY)))?;
+        self.round += 1;
+        self.broken = false;
+        Ok(all)
+    }
+}
+
+impl Drop for Pmi {
+    fn drop(&mut self) {
+        // Hydra and Slurm end the job when a rank leaves unfinalized, which is right after a panic.
+        if !self.broken && !std::thread::panicking() {
+            // A launcher that is gone needs no farewell.
+            let _ = self.connection.call("cmd=finalize", "finalize_ack", deadline_after(PROMPTLY));
+        }
+    }
+}
