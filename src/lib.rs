@@ -17,3 +17,4 @@ pub use config::{Config, Origin, Profile, Setting, TransportChoice, parse_durati
 pub use error::{Error, ErrorKind, Result};
 pub use layout::Layout;
 pub use status::{MAX_TAG, Path, Status};
+pub use topology::{Binding, PciDevice, Topology};

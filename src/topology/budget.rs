@@ -1,0 +1,74 @@
+//! How many CPUs a rank really has, and the rails that suit them.
+
+use std::fs;
+
+use rustix::process::{Pid, getppid};
+
+use super::place::allowed_cpus;
+use super::sysfs::Sysfs;
+
+const MAX_DEFAULT_RAILS: usize = 4;
+const SHELLS: [&str; 7] = ["sh", "ash", "bash", "dash", "ksh", "tcsh", "zsh"];
+
+/// The rails for a rank that shares its host with `ranks_on_host - 1` others.
+pub(crate) fn default_rails(ranks_on_host: usize) -> u32 {
+    let own = allowed_cpus(None).map_or(1, |cpus| cpus.len());
+    let job = launcher().and_then(|pid| allowed_cpus(Some(pid))).map_or(own, |cpus| cpus.len());
+    rails(own, job, Sysfs::host().cpu_quota(), ranks_on_host)
+}
+
+/// `own` counts the CPUs that this rank may run on, and `job` those of its launcher. They are equal
+/// for a rank that is unbound, and so shares its CPUs with the others. The quota is always shared.
+fn rails(own: usize, job: usize, quota: Option<f64>, ranks: usize) -> u32 {
+    let for_all = job.max(own).min(quota.map_or(usize::MAX, |cpus| cpus as usize));
+    let cpus = own.min(for_all / ranks.max(1));
+    // One CPU is left for the caller.
+    cpus.saturating_sub(1).clamp(1, MAX_DEFAULT_RAILS) as u32
+}
+
+/// The nearest ancestor that is not a shell, which would only have passed its binding on.
+fn launcher() -> Option<Pid> {
+    let mut pid = getppid()?;
+    loop {
+        let stat = fs::read_to_string(format!("/proc/{}/stat", pid.as_raw_nonzero())).ok()?;
+        // The line starts "pid (name) state parent".
+        let (name, rest) = stat.split_once('(')?.1.rsplit_once(')')?;
+        if !SHELLS.contains(&name) && !name.ends_with(".sh") {
+            return Some(pid);
+        }
+        pid = Pid::from_raw(rest.split_whitespace().nth(1)?.parse().ok()?)?;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_cpu_is_left_for_the_caller() {
+        assert_eq!([1, 2, 3, 4, 5, 64].map(|cpus| rails(cpus, cpus, None, 1)), [1, 1, 2, 3, 4, 4]);
+    }
+
+    #[test]
+    fn unbound_ranks_share_their_cpus_and_bound_ranks_do_not() {
+        assert_eq!(rails(8, 8, None, 2), 3);
+        assert_eq!(rails(8, 8, None, 128), 1);
+        assert_eq!(rails(8, 16, None, 2), 4);
+        assert_eq!(rails(1, 64, None, 2), 1);
+        // Four ranks on each of two NUMA nodes.
+        assert_eq!(rails(16, 32, None, 8), 3);
+    }
+
+    #[test]
+    fn all_ranks_share_the_quota() {
+        assert_eq!(rails(32, 64, Some(6.5), 2), 2);
+        assert_eq!(rails(64, 64, Some(0.5), 0), 1);
+    }
+
+    #[test]
+    fn the_default_fits_this_machine() {
+        let cpus = allowed_cpus(None).unwrap().len() as u32;
+        assert!((1..cpus.max(2)).contains(&default_rails(1)));
+        assert_eq!(default_rails(100_000), 1);
+    }
+}
