@@ -115,6 +115,36 @@ mod tests {
         assert_eq!(printed("off"), [""; 0]);
     }
 
+    /// A process has one global subscriber, so each case runs this test again in a new one.
+    #[test]
+    fn init_prints_on_stderr_unless_the_program_has_a_subscriber() {
+        const CASE: &str = "RANKWIRE_TEST_LOGGING";
+        if let Ok(case) = std::env::var(CASE) {
+            if case == "own" {
+                tracing::subscriber::set_global_default(tracing_subscriber::registry()).unwrap();
+            }
+            init().and_then(|()| init()).unwrap();
+            return tracing::info!("marker");
+        }
+        let test = std::thread::current().name().unwrap().to_owned();
+        for (case, log, passes, lines) in [
+            ("", "info", true, 1),
+            ("", "", true, 0),
+            ("own", "info", true, 0),
+            ("", "x", false, 0),
+        ] {
+            let output = std::process::Command::new("timeout")
+                .arg("60")
+                .arg(std::env::current_exe().unwrap())
+                .args(["--exact", &test])
+                .envs([(CASE, case), ("RANKWIRE_LOG", log)])
+                .output()
+                .unwrap();
+            let printed = String::from_utf8_lossy(&output.stderr).matches("marker").count();
+            assert_eq!((output.status.success(), printed), (passes, lines), "{output:?}");
+        }
+    }
+
     #[test]
     fn a_misspelt_level_is_refused() {
         for directives in ["debgu", "proto=loud", "proto=", "=info", "a=b=info", "a b=info"] {

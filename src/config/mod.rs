@@ -6,6 +6,8 @@ mod listing;
 mod profile;
 mod resolve;
 mod settings;
+#[cfg(test)]
+mod tests;
 mod units;
 
 use std::path::PathBuf;

@@ -25,7 +25,9 @@ pub(super) fn read_text(file: &Path) -> io::Result<String> {
         [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
         bytes => String::from_utf8_lossy(bytes).into_owned(),
     };
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+    // Text copied from a web page has spaces that look plain, but that TOML refuses.
+    Ok(text.replace(|c: char| c.is_whitespace() && !c.is_ascii(), " "))
 }
 
 /// Gives `file` the contents `text`, in one step.

@@ -2,6 +2,8 @@
 
 mod file;
 mod read;
+#[cfg(test)]
+mod tests;
 mod write;
 
 use std::collections::BTreeMap;

@@ -31,7 +31,7 @@ pub(super) fn parse(text: &str, file: &FilePath) -> Result<Profile> {
     if let Some(value) = root.get("hardware") {
         let text = value.get_ref().as_str();
         let text = text.ok_or_else(|| reader.bad("hardware", value, "text in quotes"))?;
-        profile.hardware = Some(text.to_owned());
+        profile.hardware = Some(text.trim().to_owned()).filter(|text| !text.is_empty());
     }
     profile.rails = root.get("rails").map(|value| reader.entry(&keys::RAILS, value)).transpose()?;
     if let Some(value) = root.get("eager_limit") {
