@@ -12,7 +12,7 @@ pub mod testing;
 mod topology;
 mod transport;
 
-pub use boot::Exchange;
+pub use boot::{Exchange, JobId, Rendezvous};
 pub use config::{Config, Origin, Profile, Setting, TransportChoice, parse_duration, parse_size};
 pub use error::{Error, ErrorKind, Result};
 pub use layout::Layout;

@@ -15,6 +15,7 @@ use std::path::PathBuf;
 use std::process::{ExitCode, Termination};
 use std::time::Duration;
 
+use crate::Binding;
 use crate::launch::{Failure, Launch, Outcome};
 
 /// In a rank: which of the test's calls it is to run, as `INDEX LINE`.
@@ -53,7 +54,8 @@ impl Job {
     pub fn new(ranks: usize) -> Self {
         let program = std::env::current_exe().unwrap_or_else(|_| "/proc/self/exe".into());
         let launch = Launch::new(program, ranks).capture(true).timeout(Duration::from_secs(120));
-        Self { launch, ranks, doomed: Vec::new(), must_fail: false }
+        // Tests run side by side, and would all be bound to the same cores.
+        Self { launch: launch.bind_to(Binding::None), ranks, doomed: Vec::new(), must_fail: false }
     }
 
     /// Sets an environment variable for every rank.

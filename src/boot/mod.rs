@@ -3,6 +3,9 @@
 mod detect;
 pub(crate) mod line;
 mod pmi;
+#[cfg(test)]
+mod pmi_tests;
+mod rendezvous;
 pub(crate) mod socket;
 pub(crate) mod supervisor;
 #[cfg(test)]
@@ -13,6 +16,7 @@ use std::io;
 use std::time::Duration;
 
 pub(crate) use detect::join;
+pub use rendezvous::{JobId, Rendezvous};
 pub(crate) use threads::discount_other_threads;
 
 /// The largest job that is believed, so that a wrong size cannot exhaust memory.

@@ -1,7 +1,6 @@
 //! The client side of PMI-1, which `rankwire run`, Hydra and `srun --mpi=pmi2` serve.
 
 use std::io;
-use std::net::TcpStream;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
@@ -79,9 +78,8 @@ impl Pmi {
     }
 
     /// Starts a session over a connection to `PMI_PORT`; the launcher tells `id` its rank.
-    pub(crate) fn dialled(stream: TcpStream, id: usize, deadline: Instant) -> io::Result<Self> {
-        stream.set_nodelay(true)?;
-        let mut connection = Connection { socket: stream.into(), lines: Lines::default() };
+    pub(crate) fn dialled(socket: OwnedFd, id: usize, deadline: Instant) -> io::Result<Self> {
+        let mut connection = Connection { socket, lines: Lines::default() };
         connection.call(&format!("cmd=initack pmiid={id}"), "initack", deadline)?;
         let (mut rank, mut size) = (None, None);
         for _size_rank_and_debug in 0..3 {

@@ -1,6 +1,7 @@
 //! Reads and writes with a deadline, on sockets of any family, that never raise SIGPIPE.
 
 use std::io;
+use std::net::{TcpStream, ToSocketAddrs};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 
@@ -8,6 +9,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::{FileType, Stat};
 use rustix::io::{Errno, FdFlags};
 use rustix::net::{RecvFlags, SendFlags};
+use rustix::process::Resource;
 
 /// The moment `timeout` from now. A timeout too long for the clock means decades.
 pub(crate) fn deadline_after(timeout: Duration) -> Instant {
@@ -84,4 +86,31 @@ pub(crate) fn inherited(number: RawFd, expected: impl FnOnce(&Stat) -> bool) -> 
     }
     rustix::io::fcntl_setfd(original, FdFlags::CLOEXEC).ok()?;
     original.try_clone_to_owned().ok()
+}
+
+/// Connects over TCP to the first of `address`'s meanings that answers.
+pub(crate) fn dial(address: impl ToSocketAddrs, deadline: Instant) -> io::Result<OwnedFd> {
+    let addresses: Vec<_> = address.to_socket_addrs()?.collect();
+    let mut failure = io::Error::from(io::ErrorKind::AddrNotAvailable);
+    for (tried, address) in addresses.iter().enumerate() {
+        // One address that drops packets must leave time for the others.
+        let share =
+            deadline.saturating_duration_since(Instant::now()) / (addresses.len() - tried) as u32;
+        match TcpStream::connect_timeout(address, share.max(Duration::from_millis(1))) {
+            Ok(stream) => return stream.set_nodelay(true).map(|()| stream.into()),
+            Err(error) => failure = error,
+        }
+    }
+    Err(failure)
+}
+
+/// Raises the limit on open files, as far as is allowed, if `count` more might exceed it.
+pub(crate) fn allow_open_files(count: usize) {
+    let mut limit = rustix::process::getrlimit(Resource::Nofile);
+    let wanted = count as u64 + 256;
+    if limit.current.is_some_and(|current| current < wanted) {
+        limit.current = Some(limit.maximum.map_or(wanted, |maximum| maximum.min(wanted)));
+        // If the limit stays too low, the call that runs into it says so.
+        let _ = rustix::process::setrlimit(Resource::Nofile, limit);
+    }
 }

@@ -5,13 +5,13 @@ use std::time::Duration;
 use super::join;
 use crate::testing::Job;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+pub(super) const PATIENCE: Duration = Duration::from_secs(60);
 
 fn contribution(rank: usize, length: usize) -> Vec<u8> {
     (0..length).map(|index| (index * 7 + rank) as u8).collect()
 }
 
-fn gather_and_check(exchange: &mut dyn super::Exchange, lengths: &[usize]) {
+pub(super) fn gather_and_check(exchange: &mut dyn super::Exchange, lengths: &[usize]) {
     for &length in lengths {
         let mine = contribution(exchange.rank(), length + exchange.rank());
         let all = exchange.allgather(&mine, PATIENCE).unwrap();

@@ -9,7 +9,7 @@ use crate::Result;
 
 /// What a launcher tells a rank. These are not settings, and their values are never shown.
 const FROM_LAUNCHER: &[&str] =
-    &["RANKWIRE_RANK", "RANKWIRE_SIZE", "RANKWIRE_LOCAL_RANK", "RANKWIRE_SECRET"];
+    &["RANKWIRE_RANK", "RANKWIRE_SIZE", "RANKWIRE_LOCAL_RANK", "RANKWIRE_SECRET", "RANKWIRE_PORT"];
 const RESERVED_PREFIXES: &[&str] = &["RANKWIRE_INTERNAL_", "RANKWIRE_TEST_"];
 
 /// A copy of the `RANKWIRE_*` variables that have a value.

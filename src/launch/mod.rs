@@ -29,7 +29,7 @@ use std::time::Duration;
 pub(crate) use outcome::Failure;
 pub use outcome::Outcome;
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Binding, Error, ErrorKind, Result};
 
 /// More ranks than one machine can be meant to run.
 const MAX_LOCAL_RANKS: usize = 4096;
@@ -46,6 +46,7 @@ pub struct Launch {
     keep_going: bool,
     timeout: Option<Duration>,
     stall_timeout: Option<Duration>,
+    binding: Binding,
     tag_output: bool,
     capture: bool,
     foreground: bool,
@@ -62,6 +63,7 @@ impl Launch {
             keep_going: false,
             timeout: None,
             stall_timeout: Some(Duration::from_secs(10)),
+            binding: Binding::Auto,
             tag_output: false,
             capture: false,
             foreground: false,
@@ -110,6 +112,12 @@ impl Launch {
         self
     }
 
+    /// How the ranks are bound to CPUs. The default is [`Binding::Auto`].
+    pub fn bind_to(mut self, binding: Binding) -> Self {
+        self.binding = binding;
+        self
+    }
+
     /// Puts `[RANK] ` before each line of output.
     pub fn tag_output(mut self, tag_output: bool) -> Self {
         self.tag_output = tag_output;
@@ -149,6 +157,6 @@ impl Launch {
                 format!("a variable is set for rank {rank}, but the job has {ranks} ranks");
             return Err(Error::new(ErrorKind::InvalidRank, message));
         }
-        supervise::run(self, &[])
+        supervise::run(self, &crate::topology::rank_cpu_sets(ranks, self.binding)?)
     }
 }

@@ -5,6 +5,8 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::Duration;
 
+use rustix::io::Errno;
+
 use super::output::Captured;
 use super::signals;
 
@@ -16,6 +18,7 @@ pub(crate) enum Failure {
     TimedOut(Duration),
     Deadlock,
     Signal(i32),
+    Output(Errno),
 }
 
 impl Failure {
@@ -25,6 +28,7 @@ impl Failure {
             Self::Aborted { code, .. } => Some(code),
             Self::TimedOut(_) => Some(124),
             Self::Deadlock => Some(125),
+            Self::Output(_) => Some(1),
             Self::Signal(signal) => Some(128 + signal),
         };
         code.map_or(1, |code| code as u8).max(1)
@@ -38,6 +42,7 @@ impl Failure {
             },
             Self::Aborted { rank, code } => format!("rank {rank} aborted the job with code {code}"),
             Self::TimedOut(limit) => format!("the job timed out after {} s", limit.as_secs_f64()),
+            Self::Output(cause) => format!("could not write the ranks' output: {cause}"),
             Self::Deadlock => "the job was ended because it is deadlocked".to_owned(),
             Self::Signal(signal) => format!("the job was ended by {}", signals::name(signal)),
         }

@@ -4,9 +4,8 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
-use std::thread::JoinHandle;
-use std::time::Instant;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
@@ -25,6 +24,8 @@ pub(super) struct Captured {
     pub streams: [Vec<Vec<u8>>; 2],
     /// The launcher's own reports.
     pub notes: String,
+    /// Why output was lost, other than that its reader left.
+    pub fault: Option<Errno>,
 }
 
 enum Letter {
@@ -34,7 +35,7 @@ enum Letter {
 
 pub(super) struct Output {
     mailbox: Arc<Mailbox<Letter>>,
-    thread: Option<JoinHandle<Captured>>,
+    result: mpsc::Receiver<Captured>,
 }
 
 impl Output {
@@ -58,7 +59,9 @@ impl Output {
         let mailbox = Mailbox::new()?;
         let theirs = Arc::clone(&mailbox);
         let thread = std::thread::Builder::new().name("rankwire-output".to_owned());
-        Ok(Self { mailbox, thread: Some(thread.spawn(move || pump.run(&theirs))?) })
+        let (done, result) = mpsc::channel();
+        thread.spawn(move || done.send(pump.run(&theirs)))?;
+        Ok(Self { mailbox, result })
     }
 
     /// Prints a report of the launcher's on standard error, between the ranks' lines.
@@ -66,16 +69,17 @@ impl Output {
         self.mailbox.post(Letter::Note(format!("rankwire: {text}\n")));
     }
 
-    /// Passes on what is still in the pipes. For use once the ranks are gone.
-    pub(super) fn finish(&mut self) -> Captured {
+    /// Passes on what is still in the pipes, for use once the ranks are gone. If that takes longer
+    /// than `patience`, because nobody reads it, the thread is left to itself.
+    pub(super) fn finish(self, patience: Duration) -> Captured {
         self.mailbox.post(Letter::Finish);
-        self.thread.take().and_then(|thread| thread.join().ok()).unwrap_or_default()
+        self.result.recv_timeout(patience).unwrap_or_default()
     }
 }
 
 impl Drop for Output {
     fn drop(&mut self) {
-        self.finish();
+        self.mailbox.post(Letter::Finish);
     }
 }
 
@@ -166,8 +170,8 @@ impl Pump {
                 self.close(index);
             }
         }
-        if stream == STDOUT && error != Errno::PIPE {
-            self.note(&format!("rankwire: could not write the ranks' output: {error}\n"));
+        if error != Errno::PIPE {
+            self.captured.fault.get_or_insert(error);
         }
     }
 

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use rustix::io::FdFlags;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
-use rustix::process::{Pid, Resource, Signal, WaitId, WaitIdOptions};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
 use rustix::thread::CpuSet;
 
 use super::Launch;
@@ -26,17 +26,6 @@ pub(super) struct Spawned {
     pub output: [OwnedFd; 2],
     /// Where the launcher has to pass input on.
     pub input: Option<OwnedFd>,
-}
-
-/// Raises the limit on open files if this many ranks need it. The ranks inherit the new limit.
-pub(super) fn make_room_for(ranks: usize) {
-    let mut limit = rustix::process::getrlimit(Resource::Nofile);
-    let wanted = 8 * ranks as u64 + 256;
-    if limit.current.is_some_and(|current| current < wanted) {
-        limit.current = Some(limit.maximum.map_or(wanted, |maximum| maximum.min(wanted)));
-        // If the limit stays too low, starting a rank fails and says so.
-        let _ = rustix::process::setrlimit(Resource::Nofile, limit);
-    }
 }
 
 /// Starts `rank` on `cpus` (anywhere, if there are none) in a process group of its own.

@@ -40,7 +40,7 @@ enum Source {
     Keyboard,
 }
 
-/// A running job. The fields drop in this order: the ranks die before their output is drained.
+/// A running job. Dropping it kills the ranks.
 struct Job {
     guardian: Guardian,
     signals: Option<Signals>,
@@ -58,25 +58,28 @@ struct Job {
 /// Starts the ranks, each on its entry of `cpus`, and sees the job to its end.
 pub(super) fn run(launch: &Launch, cpus: &[Vec<usize>]) -> Result<Outcome> {
     let mut job = Job::start(launch, cpus)?;
-    while !job.verdict.all_exited() {
-        job.keep_time();
+    while !job.is_over() {
         for source in job.wait().map_err(|cause| Error::system("wait for the ranks", cause))? {
             job.serve(source);
         }
+        job.keep_time();
     }
-    let Job { guardian, signals, mut output, verdict, .. } = job;
+    let Job { guardian, signals, output, verdict, .. } = job;
     drop((guardian, signals));
-    Ok(Outcome {
-        failure: verdict.failure(),
-        statuses: verdict.statuses,
-        captured: output.finish(),
-    })
+    let failure = verdict.failure();
+    // Whoever ends the job from outside does not want to wait for a reader that is stuck.
+    let hurried = matches!(failure, Some(Failure::Signal(_) | Failure::TimedOut(_)));
+    let patience = if hurried && !launch.capture { Duration::from_secs(1) } else { Duration::MAX };
+    let captured = output.finish(patience);
+    let failure = captured.fault.map(Failure::Output).or(failure);
+    Ok(Outcome { failure, statuses: verdict.statuses, captured })
 }
 
 impl Job {
     fn start(launch: &Launch, cpus: &[Vec<usize>]) -> Result<Self> {
         let refused = |cause: io::Error| Error::system("set up the job", cause);
-        spawn::make_room_for(launch.ranks);
+        // The launcher needs four for each rank. The ranks inherit the limit, and need some too.
+        socket::allow_open_files(8 * launch.ranks);
         signals::keep_exit_statuses();
         let signals = launch.foreground.then(Signals::catch).transpose().map_err(refused)?;
         let mut guardian = Guardian::start(launch.ranks).map_err(refused)?;
@@ -108,6 +111,13 @@ impl Job {
             timeout: launch.timeout.map(|limit| (deadline_after(limit), limit)),
             buffer: vec![0; MAX_LINE],
         })
+    }
+
+    fn is_over(&self) -> bool {
+        // A shell dies of the signal at once. The program that it wraps still has the socket, and
+        // gets the same time to wind up as any rank.
+        let winding_up = || self.links.iter().any(|link| link.supervisor.is_some());
+        self.verdict.all_exited() && !(self.verdict.is_stopping() && winding_up())
     }
 
     /// Sleeps until something happens or falls due, and returns what is ready.

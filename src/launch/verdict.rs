@@ -50,6 +50,11 @@ impl Verdict {
         matches!(self.phase, Phase::Running)
     }
 
+    /// Whether the ranks are in their time between the polite signal and SIGKILL.
+    pub(super) fn is_stopping(&self) -> bool {
+        matches!(self.phase, Phase::Stopping(_))
+    }
+
     pub(super) fn all_exited(&self) -> bool {
         self.statuses.iter().all(Option::is_some)
     }
