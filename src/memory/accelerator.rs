@@ -40,6 +40,9 @@ pub enum Placement {
     Pinned,
 }
 
+/// Why a range that leaves its allocation, or has none, could not be exported.
+pub(super) const NOT_ONE_ALLOCATION: &str = "the range is not within one allocation";
+
 impl Placement {
     /// Why an allocation of this kind could not be exported.
     pub(super) fn refusal(self) -> &'static str {

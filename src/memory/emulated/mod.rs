@@ -17,8 +17,8 @@ use self::copy::Transfer;
 use self::space::{Origin, Space};
 use self::stream::{Signal, Streams, Work};
 use super::accelerator::{
-    Accelerator, Device, End, Export, Gate, Identity, Located, Mark, Placement, StreamId, Uuid,
-    lock,
+    Accelerator, Device, End, Export, Gate, Identity, Located, Mark, NOT_ONE_ALLOCATION, Placement,
+    StreamId, Uuid, lock,
 };
 use super::fault::{self, Faults};
 use crate::transport::Span;
@@ -228,8 +228,7 @@ impl Accelerator for Emulated {
     }
 
     fn export(&self, span: Span) -> Result<Export, &'static str> {
-        let block =
-            self.space.holding(span).map_err(|_| "the range is not within one allocation")?;
+        let block = self.space.holding(span).map_err(|_| NOT_ONE_ALLOCATION)?;
         match block.origin {
             Origin::Own(placement, _) if placement != Placement::Device => Err(placement.refusal()),
             Origin::Own(_, header) => Ok(share::export(self.space, &block, header)),

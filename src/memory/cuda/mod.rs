@@ -1,0 +1,240 @@
+//! NVIDIA GPUs, through the CUDA driver, which is loaded at run time.
+
+mod alloc;
+mod devices;
+mod driver;
+mod ipc;
+mod kernel;
+mod lanes;
+mod pointer;
+mod rows;
+mod signals;
+mod tables;
+
+use std::sync::OnceLock;
+
+use cudarc::driver::sys::CUdevice;
+
+pub(crate) use self::devices::{count, from_context, identities, open};
+use self::driver::{Context, call, finished, raw};
+use self::ipc::Exports;
+use self::lanes::Lanes;
+pub(crate) use self::pointer::locate;
+use self::rows::Rows;
+use self::signals::Signals;
+use self::tables::Tables;
+use super::accelerator::{
+    Accelerator, End, Export, Gate, Identity, Mark, Placement, StreamId, Uuid,
+};
+use super::fault::Faults;
+use crate::Result;
+use crate::transport::Span;
+
+/// One context of one GPU. It lasts as long as the process.
+struct Cuda {
+    context: Context,
+    device: CUdevice,
+    identity: Identity,
+    reachable: Vec<Uuid>,
+    faults: Faults,
+    prepared: OnceLock<Result<()>>,
+    lanes: Lanes,
+    signals: Signals,
+    tables: Tables,
+    exports: Exports,
+}
+
+/// Notes the failure of a clean-up, which its caller can do nothing about.
+fn note(outcome: Result<()>) {
+    if let Err(error) = outcome {
+        tracing::debug!(%error, "could not release a CUDA resource");
+    }
+}
+
+impl Cuda {
+    fn new(
+        context: Context,
+        device: CUdevice,
+        identity: Identity,
+        reachable: Vec<Uuid>,
+    ) -> Result<Self> {
+        Ok(Self {
+            context,
+            device,
+            identity,
+            reachable,
+            faults: Faults::get()?,
+            prepared: OnceLock::new(),
+            lanes: Lanes::new(context, device),
+            signals: Signals::default(),
+            tables: Tables::default(),
+            exports: Exports::default(),
+        })
+    }
+
+    /// # Safety
+    /// As for [`Accelerator::copy`].
+    unsafe fn copy_by_kernel(&self, stream: StreamId, ends: [&End<'_>; 2], len: u64) -> Result<()> {
+        let tables =
+            [self.tables.get(self, ends[0].layout)?, self.tables.get(self, ends[1].layout)?];
+        let addresses =
+            tables.each_ref().map(|table| table.as_ref().map_or(0, |table| table.address));
+        let lane = self.lanes.enter(stream)?;
+        // SAFETY: the tables are held below until the kernel has finished.
+        unsafe { lane.site.kernel()?.launch(lane.stream, ends, addresses, len) }?;
+        if addresses == [0, 0] {
+            return Ok(());
+        }
+        let mark = self.signals.mark(&lane, false);
+        // An upload enters a lane while it holds the tables' lock.
+        drop(lane);
+        // With no mark to tell when the kernel is done, the tables are never used again.
+        let mark = mark.inspect_err(|_| std::mem::forget(tables.clone()))?;
+        self.tables.hold(self, mark, tables);
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for [`Accelerator::free`].
+    unsafe fn try_free(&self, placement: Placement, span: Span, stream: StreamId) -> Result<()> {
+        let mut lane = self.lanes.enter(stream)?;
+        if placement != Placement::Pool {
+            lane.let_go();
+            for block in self.tables.take_unused() {
+                // SAFETY: no kernel reads an unused block.
+                note(unsafe { alloc::free(self.device, Placement::Device, block, lane.stream) });
+            }
+        }
+        // SAFETY: as the caller promises.
+        unsafe { alloc::free(self.device, placement, span, lane.stream) }
+    }
+}
+
+impl Accelerator for Cuda {
+    fn identity(&self) -> &Identity {
+        &self.identity
+    }
+
+    fn reaches(&self, other: &Uuid) -> bool {
+        self.reachable.contains(other)
+    }
+
+    fn prepare(&self) -> Result<()> {
+        self.prepared
+            .get_or_init(|| self.lanes.prepare().and_then(|()| self.tables.prepare(self)))
+            .clone()
+    }
+
+    fn alloc(&self, placement: Placement, len: u64, stream: StreamId) -> Result<u64> {
+        if placement == Placement::Pool {
+            let lane = self.lanes.enter(stream)?;
+            return alloc::alloc(self.device, placement, len, lane.stream);
+        }
+        let _current = self.context.enter()?;
+        alloc::alloc(self.device, placement, len, std::ptr::null_mut())
+    }
+
+    unsafe fn free(&self, placement: Placement, span: Span, stream: StreamId) {
+        // SAFETY: as the caller promises.
+        note(unsafe { self.try_free(placement, span, stream) });
+    }
+
+    fn create_stream(&self, urgent: bool) -> Result<StreamId> {
+        self.lanes.create(urgent)
+    }
+
+    fn destroy_stream(&self, stream: StreamId) {
+        note(self.lanes.destroy(stream));
+    }
+
+    fn is_idle(&self, stream: StreamId) -> Result<bool> {
+        let lane = self.lanes.enter(stream)?;
+        // SAFETY: the stream is of the current context.
+        finished("cuStreamQuery", unsafe { raw!(cuStreamQuery(lane.stream)) })
+    }
+
+    fn synchronize(&self, stream: StreamId) -> Result<()> {
+        let mut lane = self.lanes.enter(stream)?;
+        lane.let_go();
+        // SAFETY: the stream is of the current context.
+        unsafe { call!(cuStreamSynchronize(lane.stream)) }
+    }
+
+    fn mark(&self, stream: StreamId) -> Result<Mark> {
+        let lane = self.lanes.enter(stream)?;
+        // A caller's stream is often idle, and then an event alone is quicker.
+        self.signals.mark(&lane, lane.is_urgent())
+    }
+
+    fn has_passed(&self, mark: &Mark) -> Result<bool> {
+        self.signals.has_passed(self.context, mark)
+    }
+
+    fn follow(&self, stream: StreamId, mark: &Mark) -> Result<()> {
+        self.signals.follow(&self.lanes.enter(stream)?, mark)
+    }
+
+    fn recycle(&self, mark: Mark) {
+        self.signals.recycle(mark);
+    }
+
+    fn park(&self, stream: StreamId) -> Result<Gate> {
+        // Once a stream is parked it is too late.
+        self.prepare()?;
+        self.lanes.parking(stream)?;
+        let gate = self.lanes.enter(stream).and_then(|lane| self.signals.park(&lane, stream));
+        gate.inspect_err(|_| self.lanes.released(stream))
+    }
+
+    fn release(&self, gate: Gate) {
+        if let Some(stream) = self.signals.release(gate) {
+            self.lanes.released(stream);
+        }
+    }
+
+    unsafe fn copy(&self, stream: StreamId, to: End<'_>, from: End<'_>, len: u64) -> Result<()> {
+        End::check_pair(&to, &from, len)?;
+        let (inward, host) = (!to.host, to.host || from.host);
+        let (device, other) = if inward { (&to, &from) } else { (&from, &to) };
+        if let Some(other) = rows::contiguous(other, len) {
+            let lane = self.lanes.enter(stream)?;
+            // SAFETY: the rows are the bytes that the caller named.
+            let queue = |rows: Rows| unsafe { rows.queue(lane.stream, inward, host) };
+            if let Some(device) = rows::contiguous(device, len) {
+                return queue(Rows::single(device, other, len));
+            }
+            // The driver refuses rows that lie in several allocations. The kernel takes them, and
+            // writing some bytes twice does no harm.
+            let plan = host.then(|| rows::plan(device, other, len)).flatten();
+            if plan.is_some_and(|mut plan| plan.try_for_each(queue).is_ok()) {
+                return Ok(());
+            }
+        }
+        // SAFETY: as the caller promises.
+        unsafe { self.copy_by_kernel(stream, [&to, &from], len) }
+    }
+
+    unsafe fn pin(&self, span: Span) -> Result<()> {
+        let _current = self.context.enter()?;
+        // SAFETY: as the caller promises.
+        unsafe { alloc::pin(span) }
+    }
+
+    fn unpin(&self, span: Span) {
+        note(self.context.enter().and_then(|_current| alloc::unpin(span)));
+    }
+
+    fn export(&self, span: Span) -> Result<Export, &'static str> {
+        self.exports.export(self.context, span)
+    }
+
+    fn import(&self, export: &Export) -> Result<Span> {
+        self.faults.check_import()?;
+        ipc::import(self.context, export)
+    }
+
+    unsafe fn close_import(&self, span: Span) {
+        // SAFETY: as the caller promises.
+        note(unsafe { ipc::close(self.context, span.address) });
+    }
+}
