@@ -16,6 +16,30 @@ const MAX_PIECES: usize = 99_999;
 /// How long the launcher gets for an answer that needs no other rank.
 const PROMPTLY: Duration = Duration::from_secs(2);
 
+/// What the launcher offers beyond put, barrier and get.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Dialect {
+    Plain,
+    /// Hydra and Slurm show a published name at once, but a value only after the barrier. Ranks that
+    /// wait long therefore publish one, and whoever has none is missing.
+    Names,
+    /// `rankwire run` takes commands in batches, and can be asked who is missing.
+    Rankwire,
+}
+
+impl Dialect {
+    fn of(limits: &Line) -> Self {
+        let is_set = |name| std::env::var_os(name).is_some();
+        if limits.get("rankwire").is_some() {
+            Self::Rankwire
+        } else if is_set("HYDI_CONTROL_FD") || is_set("SLURM_STEP_ID") {
+            Self::Names
+        } else {
+            Self::Plain
+        }
+    }
+}
+
 struct Connection {
     socket: OwnedFd,
     lines: Lines,
@@ -32,8 +56,18 @@ impl Connection {
             if let Some(line) = self.lines.pop()? {
                 return Ok(line);
             }
-            let count = socket::recv(&self.socket, &mut buffer, deadline)?;
+            let count = socket::recv(&self.socket, &mut buffer, deadline).map_err(|cause| {
+                io::Error::new(cause.kind(), format!("no answer from the launcher: {cause}"))
+            })?;
             self.lines.push(&buffer[..count]);
+        }
+    }
+
+    /// The next line; `None` if there is none by `deadline`.
+    fn try_read(&mut self, deadline: Instant) -> io::Result<Option<Line>> {
+        match self.read(deadline) {
+            Err(error) if error.kind() == io::ErrorKind::TimedOut => Ok(None),
+            other => other.map(Some),
         }
     }
 
@@ -59,8 +93,7 @@ pub(crate) struct Pmi {
     store: String,
     /// Bytes of a contribution that fit in one value.
     piece: usize,
-    /// The launcher is `rankwire run`, which takes commands in batches and knows who is missing.
-    extended: bool,
+    dialect: Dialect,
     round: usize,
     /// An exchange failed half-way, so commands and answers no longer pair up.
     broken: bool,
@@ -118,7 +151,7 @@ impl Pmi {
             size,
             store: store.to_owned(),
             piece,
-            extended: limits.get("rankwire").is_some(),
+            dialect: Dialect::of(&limits),
             round: 0,
             broken: false,
         })
@@ -143,17 +176,34 @@ impl Pmi {
         Ok(())
     }
 
+    /// The barrier's answer; `None` if there is none by `deadline`.
+    fn await_barrier(&mut self, timeout: Duration, deadline: Instant) -> io::Result<Option<Line>> {
+        if self.dialect != Dialect::Names {
+            return self.connection.try_read(deadline);
+        }
+        if let Some(line) = self.connection.try_read(deadline_after(timeout / 2).min(deadline))? {
+            return Ok(Some(line));
+        }
+        let publish = format!("cmd=publish_name service={} port=1", self.name(self.rank));
+        let soon = deadline.max(deadline_after(PROMPTLY));
+        self.connection.send(&publish, soon)?;
+        // Two answers are due now, in either order.
+        match self.connection.try_read(soon)? {
+            Some(line) if line.command() != "publish_result" => {
+                self.connection.read(soon).map(|_| Some(line))
+            }
+            _ => self.connection.try_read(deadline),
+        }
+    }
+
     fn barrier(&mut self, timeout: Duration, deadline: Instant) -> io::Result<()> {
         self.connection.send("cmd=barrier_in", deadline)?;
-        let line = match self.connection.read(deadline) {
-            Err(error) if error.kind() == io::ErrorKind::TimedOut => {
-                let who = match self.missing() {
-                    Some(ranks) if !ranks.is_empty() => name_ranks(ranks),
-                    _ => "some rank (any that does not report this too)".to_owned(),
-                };
-                return Err(super::absent(&who, timeout));
-            }
-            other => other?,
+        let Some(line) = self.await_barrier(timeout, deadline)? else {
+            let who = match self.missing() {
+                Some(ranks) if !ranks.is_empty() => name_ranks(ranks),
+                _ => "some rank (this launcher does not tell which)".to_owned(),
+            };
+            return Err(super::absent(&who, timeout));
         };
         if line.get("ended").is_some() {
             let who = name_ranks(line.list("ended").filter_map(|rank| rank.parse().ok()));
@@ -165,17 +215,37 @@ impl Pmi {
         }
     }
 
-    /// The ranks that hold up the barrier, where the launcher can tell.
+    /// The name that `rank` publishes when it has waited long in this round's barrier.
+    fn name(&self, rank: usize) -> String {
+        format!("rw-{}-{}-{rank}", self.store, self.round)
+    }
+
+    /// The ranks that hold up the barrier, as far as the launcher tells promptly.
     fn missing(&mut self) -> Option<Vec<usize>> {
-        if !self.extended {
-            return None;
+        let deadline = deadline_after(PROMPTLY);
+        match self.dialect {
+            Dialect::Plain => None,
+            Dialect::Rankwire => {
+                let line = self.connection.call("cmd=missing", "missing", deadline).ok()?;
+                line.list("ranks").map(|rank| rank.parse().ok()).collect()
+            }
+            Dialect::Names => {
+                let found = (0..self.size).map_while(|rank| {
+                    let lookup = format!("cmd=lookup_name service={}", self.name(rank));
+                    self.connection.send(&lookup, deadline).ok()?;
+                    let line = self.connection.read(deadline).ok()?;
+                    let in_time = line.command() == "lookup_result" && Instant::now() < deadline;
+                    in_time.then(|| (rank, line.get("port") == Some("1")))
+                });
+                let missing: Vec<_> =
+                    found.filter(|(_, here)| !here).map(|(rank, _)| rank).collect();
+                (!missing.contains(&self.rank)).then_some(missing)
+            }
         }
-        let line = self.connection.call("cmd=missing", "missing", deadline_after(PROMPTLY)).ok()?;
-        line.list("ranks").map(|rank| rank.parse().ok()).collect()
     }
 
     fn get_all(&mut self, deadline: Instant) -> io::Result<Vec<Vec<u8>>> {
-        let batch = if self.extended { 64 } else { 1 };
+        let batch = if self.dialect == Dialect::Rankwire { 64 } else { 1 };
         let mut all = vec![Vec::new(); self.size];
         let mut wanted: Vec<usize> = (0..self.size).collect();
         let mut index = 0;
