@@ -4,6 +4,10 @@
 //! large, move straight between spans of memory, and complete in any order; only a transport that
 //! reaches its peers over a network carries them.
 
+#[cfg(test)]
+mod contract;
+pub(crate) mod ofi;
+
 use std::ops::Range;
 use std::os::fd::RawFd;
 

@@ -1,0 +1,288 @@
+//! Chooses the provider, the interfaces, and the address that other ranks watch.
+
+use std::net::{IpAddr, Ipv4Addr};
+
+use super::nic::{Nic, NicName, ip_of};
+use super::sys::{Library, text};
+use crate::{Error, ErrorKind, Result};
+
+/// Best first. Any other provider comes after these.
+const PROVIDERS: [&str; 8] =
+    ["cxi", "efa", "verbs;ofi_rxm", "opx", "psm2", "tcp", "net", "tcp;ofi_rxm"];
+
+/// What libfabric offers on this machine.
+#[derive(Clone, Debug)]
+pub(crate) struct Survey {
+    /// As in "1.17".
+    pub version: String,
+    /// The providers that rankwire can use, best first, each with its interfaces.
+    pub providers: Vec<(String, Vec<String>)>,
+}
+
+/// Loads libfabric and asks what it offers.
+pub(crate) fn survey() -> Result<Survey> {
+    let library = Library::get()?;
+    let nics = Nic::all(library)?;
+    let mut names: Vec<_> = nics.iter().map(|nic| &nic.name).collect();
+    names.sort_by_key(|name| provider_rank(&name.provider));
+    let providers = distinct(names.iter().map(|name| &name.provider)).into_iter().map(|provider| {
+        let own = names.iter().filter(|name| name.provider == provider);
+        let interfaces = distinct(own.map(|name| &name.interface));
+        (provider, interfaces)
+    });
+    Ok(Survey { version: library.version(), providers: providers.collect() })
+}
+
+/// What the user and the topology ask for.
+#[derive(Default)]
+pub(super) struct Wishes<'a> {
+    pub provider: Option<&'a str>,
+    /// One name, or several with commas between.
+    pub interfaces: Option<&'a str>,
+    pub loopback_only: bool,
+    pub prefer: &'a [String],
+    /// The interface of the default route.
+    pub routed: Option<String>,
+}
+
+/// Picks from `offered` the NICs to spread rails over. There is at least one, and the best is first.
+pub(super) fn choose(offered: &[&NicName], wishes: &Wishes) -> Result<Vec<usize>> {
+    let mut left: Vec<usize> = (0..offered.len()).collect();
+    left.sort_by_key(|&i| provider_rank(&offered[i].provider));
+    let list = |left: &[usize], field: fn(&NicName) -> &String| {
+        distinct(left.iter().map(|&i| field(offered[i]))).join(", ")
+    };
+    if left.is_empty() {
+        return Err(unavailable(format!(
+            "libfabric has no provider of reliable tagged messages{}. Bring up a network \
+             interface, or install a libfabric with the tcp provider (the package libfabric1)",
+            narrowed()
+        )));
+    }
+    if let Some(wanted) = wishes.provider {
+        let choices = list(&left, |name| &name.provider);
+        left.retain(|&i| {
+            let provider = &offered[i].provider;
+            provider.eq_ignore_ascii_case(wanted) || core(provider).eq_ignore_ascii_case(wanted)
+        });
+        if left.is_empty() {
+            return Err(unavailable(format!(
+                "libfabric has no usable provider \"{wanted}\"{}. Set RANKWIRE_PROVIDER to one of: \
+                 {choices}; or install a libfabric built with it, and its device's driver",
+                narrowed()
+            )));
+        }
+    }
+    let named: Vec<_> =
+        wishes.interfaces.iter().flat_map(|s| s.split(',')).map(str::trim).collect();
+    if let Some(absent) = named.iter().find(|&&n| !left.iter().any(|&i| is_called(offered[i], n))) {
+        return Err(unavailable(format!(
+            "libfabric has no interface \"{absent}\"{}. Set RANKWIRE_IFACE to one of: {}",
+            wishes.provider.map(|p| format!(" for the provider {p}")).unwrap_or_else(narrowed),
+            list(&left, |name| &name.interface)
+        )));
+    }
+    if wishes.loopback_only {
+        let is_loopback = |&i: &usize| offered[i].ip.is_some_and(|ip| ip.is_loopback());
+        // A device that has no IP address listens on none, so it may serve if nothing else is left.
+        let has_loopback = left.iter().any(is_loopback);
+        left.retain(|i| if has_loopback { is_loopback(i) } else { offered[*i].ip.is_none() });
+        if left.is_empty() {
+            return Err(unavailable(format!(
+                "a job on one node listens on loopback only, and the chosen provider has no \
+                 loopback interface{}. Bring up lo, or set RANKWIRE_PROVIDER=tcp",
+                narrowed()
+            )));
+        }
+    }
+    let place = |names: &[&str], i: usize| names.iter().position(|n| is_called(offered[i], n));
+    let obey = left.iter().any(|&i| place(&named, i).is_some());
+    left.retain(|&i| !obey || place(&named, i).is_some());
+
+    let prefer: Vec<_> = wishes.prefer.iter().map(String::as_str).collect();
+    left.sort_by_key(|&i| {
+        let name = offered[i];
+        (
+            name.ip.is_some_and(|ip| !wishes.loopback_only && !reaches_other_nodes(ip)),
+            provider_rank(&name.provider),
+            place(&named, i),
+            place(&prefer, i).unwrap_or(usize::MAX),
+            wishes.routed.as_ref() != Some(&name.interface),
+            name.ip.is_some_and(|ip| ip.is_ipv6()),
+        )
+    });
+    let best = offered[left[0]];
+    let mut chosen = Vec::<usize>::new();
+    for i in left {
+        let name = offered[i];
+        let equal = name.provider == best.provider
+            && name.ip.map(|ip| ip.is_ipv6()) == best.ip.map(|ip| ip.is_ipv6())
+            && (obey || name.fabric == best.fabric);
+        if equal && chosen.iter().all(|&c| offered[c].interface != name.interface) {
+            chosen.push(i);
+        }
+    }
+    Ok(chosen)
+}
+
+/// The IP address at which this rank can be watched, when its messages use `nic`.
+pub(super) fn watch_address(nic: &NicName, wishes: &Wishes) -> Result<IpAddr> {
+    if let Some(ip) = nic.ip {
+        return Ok(ip);
+    }
+    if wishes.loopback_only {
+        return Ok(Ipv4Addr::LOCALHOST.into());
+    }
+    let usable = ip_interfaces().into_iter().filter(|&(_, ip)| reaches_other_nodes(ip));
+    let best = usable.min_by_key(|(name, ip)| (wishes.routed.as_ref() != Some(name), ip.is_ipv6()));
+    best.map(|(_, ip)| ip).ok_or_else(|| {
+        unavailable(format!(
+            "this node has no IP address, which ranks need beside {} to notice each other's end. \
+             Bring up an interface that the other nodes reach",
+            nic.provider
+        ))
+    })
+}
+
+/// The interface of the default IPv4 route.
+pub(super) fn routed_interface() -> Option<String> {
+    std::fs::read_to_string("/proc/thread-self/net/route").ok()?.lines().find_map(|line| {
+        let mut fields = line.split_whitespace();
+        let interface = fields.next()?;
+        (fields.next()? == "00000000").then(|| interface.to_owned())
+    })
+}
+
+/// The addresses of the interfaces that are up.
+fn ip_interfaces() -> Vec<(String, IpAddr)> {
+    let mut found = Vec::new();
+    let mut list = std::ptr::null_mut();
+    // SAFETY: the list is read only until it is freed, and an address is as long as its family says.
+    unsafe {
+        if libc::getifaddrs(&mut list) != 0 {
+            return found;
+        }
+        let mut next = list;
+        while let Some(entry) = next.as_ref() {
+            next = entry.ifa_next;
+            let len = match entry.ifa_addr.as_ref().map(|address| address.sa_family.into()) {
+                Some(libc::AF_INET) => size_of::<libc::sockaddr_in>(),
+                Some(libc::AF_INET6) => size_of::<libc::sockaddr_in6>(),
+                _ => continue,
+            };
+            if entry.ifa_flags & libc::IFF_RUNNING as u32 != 0 {
+                let ip = ip_of(std::slice::from_raw_parts(entry.ifa_addr.cast(), len));
+                found.extend(ip.map(|ip| (text(entry.ifa_name), ip)));
+            }
+        }
+        libc::freeifaddrs(list);
+    }
+    found
+}
+
+fn reaches_other_nodes(ip: IpAddr) -> bool {
+    !ip.is_loopback() && !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
+}
+
+/// The efa provider calls the device `rdmap0` "rdmap0-rdm".
+fn is_called(nic: &NicName, name: &str) -> bool {
+    nic.interface == name || nic.interface.strip_suffix("-rdm") == Some(name)
+}
+
+/// "verbs" of "verbs;ofi_rxm".
+fn core(provider: &str) -> &str {
+    provider.split(';').next().unwrap_or(provider)
+}
+
+fn provider_rank(provider: &str) -> usize {
+    PROVIDERS.iter().position(|&known| known == provider).unwrap_or(PROVIDERS.len())
+}
+
+fn distinct<'a>(names: impl Iterator<Item = &'a String>) -> Vec<String> {
+    let mut seen = Vec::new();
+    for name in names {
+        if !seen.contains(name) {
+            seen.push(name.clone());
+        }
+    }
+    seen
+}
+
+/// Points at `FI_PROVIDER` if it is set, since it hides every other provider.
+fn narrowed() -> String {
+    std::env::var("FI_PROVIDER").map(|v| format!(" under FI_PROVIDER={v}")).unwrap_or_default()
+}
+
+fn unavailable(message: String) -> Error {
+    Error::new(ErrorKind::Unavailable, message)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Provider, fabric, interface, address.
+    const MACHINE: [[&str; 4]; 10] = [
+        ["tcp;ofi_rxm", "10.0.0.0/24", "eth0", "10.0.0.2"],
+        ["tcp", "127.0.0.1/32", "lo", "127.0.0.1"],
+        ["tcp", "172.17.0.0/16", "docker0", "172.17.0.1"],
+        ["tcp", "fe80::/64", "eth0", "fe80::1"],
+        ["tcp", "10.0.0.0/24", "eth0", "10.0.0.2"],
+        ["tcp", "10.0.0.0/24", "eth1", "10.0.0.3"],
+        ["tcp", "10.1.0.0/24", "eth2", "10.1.0.3"],
+        ["efa", "efa", "rdmap0-rdm", ""],
+        ["efa", "efa", "rdmap1-rdm", ""],
+        ["verbs;ofi_rxm", "IB-0xfe80", "mlx5_0", "10.2.0.2"],
+    ];
+
+    fn pick(wishes: Wishes) -> Result<Vec<usize>> {
+        let names = MACHINE.map(|[provider, fabric, interface, ip]| NicName {
+            provider: provider.into(),
+            fabric: fabric.into(),
+            interface: interface.into(),
+            ip: ip.parse().ok(),
+        });
+        choose(&names.each_ref(), &Wishes { routed: Some("eth0".into()), ..wishes })
+    }
+
+    fn wish<'a>(provider: Option<&'a str>, interfaces: Option<&'a str>) -> Wishes<'a> {
+        Wishes { provider, interfaces, ..Wishes::default() }
+    }
+
+    #[test]
+    fn the_best_provider_wins_and_its_nearest_nic_leads() {
+        assert_eq!(pick(wish(None, None)).unwrap(), [7, 8]);
+        assert_eq!(
+            pick(Wishes { prefer: &["rdmap1".into()], ..wish(None, None) }).unwrap(),
+            [8, 7]
+        );
+        assert_eq!(pick(wish(Some("verbs"), None)).unwrap(), [9]);
+    }
+
+    #[test]
+    fn tcp_stays_on_the_routed_subnet_unless_told() {
+        assert_eq!(pick(wish(Some("tcp"), None)).unwrap(), [4, 5]);
+        assert_eq!(pick(wish(None, Some("eth2, eth0"))).unwrap(), [6, 4]);
+        assert_eq!(pick(wish(Some("tcp;ofi_rxm"), None)).unwrap(), [0]);
+    }
+
+    #[test]
+    fn one_node_listens_on_loopback_whatever_is_asked() {
+        let local = |wishes| pick(Wishes { loopback_only: true, ..wishes });
+        assert_eq!(local(wish(None, None)).unwrap(), [1]);
+        assert_eq!(local(wish(None, Some("eth0"))).unwrap(), [1]);
+        assert_eq!(local(wish(Some("efa"), Some("rdmap1"))).unwrap(), [8]);
+        assert!(local(wish(Some("verbs"), None)).unwrap_err().to_string().contains("loopback"));
+        assert!(local(wish(None, Some("eth9"))).is_err());
+    }
+
+    #[test]
+    fn a_missing_choice_lists_the_others() {
+        let error = pick(wish(Some("cxi"), None)).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Unavailable);
+        assert!(error.to_string().contains("one of: efa, verbs;ofi_rxm, tcp, tcp;ofi_rxm"));
+        let error = pick(wish(Some("tcp"), Some("eth0,eth9"))).unwrap_err().to_string();
+        assert!(error.contains("\"eth9\"") && error.contains("lo, docker0, eth0, eth1, eth2"));
+        assert!(choose(&[], &Wishes::default()).unwrap_err().to_string().contains("libfabric1"));
+    }
+}

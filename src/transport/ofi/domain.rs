@@ -1,0 +1,452 @@
+//! A libfabric domain with its completion queue, address vector, endpoints and registered memory.
+
+use std::ffi::c_int;
+use std::mem::{MaybeUninit, zeroed};
+use std::os::fd::{BorrowedFd, RawFd};
+use std::ptr::{null, null_mut};
+use std::time::Duration;
+
+use slab::Slab;
+
+use super::mailbox::sleep_on;
+use super::nic::{InfoList, Nic};
+use super::sys::{self, Fid, Library, Pointer};
+use super::wire::MAX_ADDRESS;
+use crate::transport::{Rest, Span};
+
+/// The most completions that one call reads.
+const BATCH: usize = 32;
+
+const CONTEXTS_PER_BLOCK: usize = 64;
+
+/// An operation has ended.
+pub(super) struct Completion {
+    /// The number it was started with.
+    pub op: usize,
+    /// The bytes received, which mean nothing for a send, or the cause of failure.
+    pub outcome: Result<usize, String>,
+}
+
+/// Whether the provider took an operation. If not, it may after the queue has been read.
+pub(super) type Taken = Result<bool, String>;
+
+/// A libfabric object, closed when dropped. `T` starts with a [`Fid`].
+struct Object<T>(*mut T);
+
+impl<T> Object<T> {
+    /// Takes what `open` stores, if it returns zero.
+    fn open(
+        library: &Library,
+        call: &str,
+        open: impl FnOnce(&mut *mut T) -> c_int,
+    ) -> Result<Self, String> {
+        let mut object = null_mut();
+        check(library, call, open(&mut object)).map(|()| Self(object))
+    }
+
+    fn fid(&self) -> *mut Fid {
+        self.0.cast()
+    }
+
+    fn bind<U>(&self, to: &Object<U>, flags: u64) -> c_int {
+        // SAFETY: both objects are open.
+        unsafe { ((*(*self.fid()).ops).bind)(self.fid(), to.fid(), flags) }
+    }
+
+    /// # Safety
+    /// `argument` is what `command` expects.
+    unsafe fn control(&self, command: c_int, argument: Pointer) -> c_int {
+        // SAFETY: the object is open, and the caller vouches for the rest.
+        unsafe { ((*(*self.fid()).ops).control)(self.fid(), command, argument) }
+    }
+}
+
+impl<T> Drop for Object<T> {
+    fn drop(&mut self) {
+        // SAFETY: the object is open, and is closed only here.
+        unsafe { ((*(*self.fid()).ops).close)(self.fid()) };
+    }
+}
+
+fn check(library: &Library, call: &str, code: c_int) -> Result<(), String> {
+    if code == 0 { Ok(()) } else { Err(format!("{call} failed: {}", library.explain(code))) }
+}
+
+/// How to sleep until the completion queue needs reading.
+#[derive(Clone, Copy)]
+enum Wait {
+    /// On the set of the TCP provider's sockets.
+    Sockets(RawFd),
+    /// On the queue's descriptor, after `fi_trywait`.
+    Queue(RawFd),
+    Unable,
+}
+
+/// An `fi_context2` for each operation number, at an address that never changes.
+#[derive(Default)]
+struct Contexts(Vec<Vec<MaybeUninit<sys::Context>>>);
+
+impl Contexts {
+    #[inline]
+    fn of(&mut self, op: usize) -> Pointer {
+        while self.0.len() <= op / CONTEXTS_PER_BLOCK {
+            self.0.push((0..CONTEXTS_PER_BLOCK).map(|_| MaybeUninit::zeroed()).collect());
+        }
+        self.0[op / CONTEXTS_PER_BLOCK].as_mut_ptr().wrapping_add(op % CONTEXTS_PER_BLOCK).cast()
+    }
+
+    /// `None` for the error of an injected send, which has no context.
+    #[inline]
+    fn op_of(&self, context: Pointer) -> Option<usize> {
+        self.0.iter().enumerate().find_map(|(number, block)| {
+            let place =
+                context.addr().wrapping_sub(block.as_ptr().addr()) / size_of::<sys::Context>();
+            (place < CONTEXTS_PER_BLOCK).then(|| number * CONTEXTS_PER_BLOCK + place)
+        })
+    }
+}
+
+/// Used by one thread at a time. Once it is dropped, the provider touches no buffer it was given.
+pub(super) struct Domain {
+    // Fields are dropped in order, and each must be closed before those below it.
+    endpoints: Slab<Object<sys::Endpoint>>,
+    regions: Vec<(Span, Object<sys::Mr>)>,
+    addresses: Object<sys::Av>,
+    queue: Object<sys::Cq>,
+    domain: Object<sys::Domain>,
+    fabric: Object<sys::Fabric>,
+    contexts: Contexts,
+    info: InfoList,
+    wait: Wait,
+    registers: bool,
+    binds_regions: bool,
+}
+
+// SAFETY: under FI_THREAD_DOMAIN any thread may use these objects as long as calls do not overlap,
+// and every call goes through `&mut self`.
+unsafe impl Send for Domain {}
+
+impl Domain {
+    /// `peers` is a hint of how many addresses will be inserted.
+    pub fn open(nic: &Nic, peers: usize) -> Result<Self, String> {
+        let info = nic.info.duplicate().map_err(|error| error.to_string())?;
+        let library = info.library;
+        // SAFETY: the entry came from fi_getinfo.
+        let fabric = Object::open(library, "fi_fabric", |out| unsafe {
+            (library.fabric)((*info.first).fabric_attr, out, null_mut())
+        })?;
+        // SAFETY: the fabric is open, and was made from this entry.
+        let domain = Object::open(library, "fi_domain", |out| unsafe {
+            ((*(*fabric.0).ops).domain)(fabric.0, info.first, out, null_mut())
+        })?;
+        let (queue, wait) = open_queue(library, &domain, nic.is_native_tcp())?;
+        // SAFETY: the domain is open, and the attributes are whole.
+        let addresses = Object::open(library, "fi_av_open", |out| unsafe {
+            let mut attributes = sys::AvAttr {
+                r#type: (*(*info.first).domain_attr).av_type,
+                rx_ctx_bits: 0,
+                count: peers,
+                ep_per_node: 0,
+                name: null(),
+                map_addr: null_mut(),
+                flags: 0,
+            };
+            ((*(*domain.0).ops).av_open)(domain.0, &mut attributes, out, null_mut())
+        })?;
+        Ok(Self {
+            endpoints: Slab::new(),
+            regions: Vec::new(),
+            addresses,
+            queue,
+            domain,
+            fabric,
+            contexts: Contexts::default(),
+            info,
+            wait,
+            registers: nic.registers,
+            binds_regions: nic.binds_regions,
+        })
+    }
+
+    /// Returns the endpoint's number.
+    pub fn open_endpoint(&mut self) -> Result<usize, String> {
+        let library = self.info.library;
+        // SAFETY: the domain is open, and was made from this entry.
+        let endpoint = Object::open(library, "fi_endpoint", |out| unsafe {
+            ((*(*self.domain.0).ops).endpoint)(self.domain.0, self.info.first, out, null_mut())
+        })?;
+        check(library, "fi_ep_bind", endpoint.bind(&self.addresses, 0))?;
+        check(library, "fi_ep_bind", endpoint.bind(&self.queue, sys::FI_SEND | sys::FI_RECV))?;
+        // SAFETY: FI_ENABLE takes no argument.
+        check(library, "fi_enable", unsafe { endpoint.control(sys::FI_ENABLE, null_mut()) })?;
+        Ok(self.endpoints.insert(endpoint))
+    }
+
+    /// Takes back the buffers of all its operations. Their completions may still be in the queue.
+    pub fn close_endpoint(&mut self, endpoint: usize) {
+        self.endpoints.try_remove(endpoint);
+    }
+
+    /// What a peer must insert to send to `endpoint`.
+    pub fn address(&mut self, endpoint: usize) -> Result<Vec<u8>, String> {
+        let endpoint = &self.endpoints[endpoint];
+        let (mut address, mut len) = (vec![0; MAX_ADDRESS], MAX_ADDRESS);
+        // SAFETY: the endpoint is open, and the buffer is `len` long.
+        let code = unsafe {
+            ((*(*endpoint.0).cm).getname)(endpoint.fid(), address.as_mut_ptr().cast(), &mut len)
+        };
+        address.truncate(len);
+        check(self.info.library, "fi_getname", code).map(|()| address)
+    }
+
+    /// Makes a peer's address, which may be any bytes, a destination.
+    pub fn insert(&mut self, address: &[u8]) -> Result<u64, String> {
+        // The provider reads as much as its format needs, or up to a zero.
+        let mut padded = [0_u64; MAX_ADDRESS / 8 + 1];
+        let address = &address[..address.len().min(MAX_ADDRESS)];
+        bytemuck::bytes_of_mut(&mut padded)[..address.len()].copy_from_slice(address);
+        let (table, mut to) = (self.addresses.0, sys::FI_ADDR_UNSPEC);
+        // SAFETY: the vector is open, and `padded` is longer than any address.
+        let inserted = unsafe {
+            ((*(*table).ops).insert)(table, padded.as_mut_ptr().cast(), 1, &mut to, 0, null_mut())
+        };
+        if inserted == 1 { Ok(to) } else { Err("libfabric refused its address".into()) }
+    }
+
+    /// Lets operations of `endpoint` use `span`. Does nothing unless the provider needs it.
+    ///
+    /// # Safety
+    /// `span` stays mapped until the domain is dropped.
+    pub unsafe fn register(&mut self, endpoint: usize, span: Span) -> Result<(), String> {
+        if !self.registers || span.len == 0 {
+            return Ok(());
+        }
+        let (library, domain, key) = (self.info.library, &self.domain, self.regions.len() as u64);
+        let (start, len) = (span.address as Pointer, span.len as usize);
+        let access = sys::FI_SEND | sys::FI_RECV;
+        // SAFETY: the domain is open, and the caller vouches for the span.
+        let region = Object::open(library, "fi_mr_reg", |out| unsafe {
+            ((*(*domain.0).mr).reg)(domain.fid(), start, len, access, 0, key, 0, out, null_mut())
+        })
+        .map_err(|cause| format!("{cause} (is `ulimit -l` above {} KiB?)", len >> 10))?;
+        if self.binds_regions {
+            check(library, "fi_mr_bind", region.bind(&self.endpoints[endpoint], 0))?;
+            // SAFETY: FI_ENABLE takes no argument.
+            check(library, "fi_mr_enable", unsafe { region.control(sys::FI_ENABLE, null_mut()) })?;
+        }
+        self.regions.push((span, region));
+        Ok(())
+    }
+
+    #[inline]
+    fn descriptor(&self, span: Span) -> Result<Pointer, String> {
+        if !self.registers || span.len == 0 {
+            return Ok(null_mut());
+        }
+        let holds = |outer: &Span| {
+            outer.address <= span.address && span.address + span.len <= outer.address + outer.len
+        };
+        match self.regions.iter().find(|(outer, _)| holds(outer)) {
+            // SAFETY: the region is open.
+            Some((_, region)) => Ok(unsafe { (*region.0).mem_desc }),
+            None => Err("a chunk lies outside the staging memory".into()),
+        }
+    }
+
+    #[inline]
+    fn taken(&self, call: &str, code: isize) -> Taken {
+        match code as c_int {
+            0 => Ok(true),
+            code if code == -sys::FI_EAGAIN => Ok(false),
+            code => check(self.info.library, call, code).map(|()| false),
+        }
+    }
+
+    /// Sends a copy of `bytes`, at most the NIC's inject size, with no completion.
+    #[inline]
+    pub fn inject(&mut self, endpoint: usize, bytes: &[u8], to: u64, tag: u64) -> Taken {
+        let endpoint = self.endpoints[endpoint].0;
+        // SAFETY: the endpoint is open, and the provider is done with the bytes when it returns.
+        let code = unsafe {
+            ((*(*endpoint).tagged).inject)(endpoint, bytes.as_ptr(), bytes.len(), to, tag)
+        };
+        self.taken("fi_tinject", code)
+    }
+
+    /// # Safety
+    /// `to` came from [`insert`](Self::insert). `from` stays readable, and `op` is not used again,
+    /// until the operation completes or the endpoint is closed.
+    #[inline]
+    pub unsafe fn send(
+        &mut self,
+        endpoint: usize,
+        op: usize,
+        from: Span,
+        to: u64,
+        tag: u64,
+    ) -> Taken {
+        let (endpoint, context) = (self.endpoints[endpoint].0, self.contexts.of(op));
+        let (start, len, desc) =
+            (from.address as Pointer, from.len as usize, self.descriptor(from)?);
+        // SAFETY: the endpoint is open, and the caller vouches for the rest.
+        let code =
+            unsafe { ((*(*endpoint).tagged).send)(endpoint, start, len, desc, to, tag, context) };
+        self.taken("fi_tsend", code)
+    }
+
+    /// Receives, from anyone, a message whose tag differs from `tag` only in the bits of `ignore`.
+    ///
+    /// # Safety
+    /// `into` stays writable and otherwise unused, and `op` is not used again, until the operation
+    /// completes or the endpoint is closed.
+    #[inline]
+    pub unsafe fn receive(
+        &mut self,
+        endpoint: usize,
+        op: usize,
+        into: Span,
+        tag: u64,
+        ignore: u64,
+    ) -> Taken {
+        let (endpoint, context) = (self.endpoints[endpoint].0, self.contexts.of(op));
+        let (start, len, desc) =
+            (into.address as Pointer, into.len as usize, self.descriptor(into)?);
+        let anyone = sys::FI_ADDR_UNSPEC;
+        // SAFETY: the endpoint is open, and the caller vouches for the rest.
+        let code = unsafe {
+            ((*(*endpoint).tagged).recv)(endpoint, start, len, desc, anyone, tag, ignore, context)
+        };
+        self.taken("fi_trecv", code)
+    }
+
+    /// Asks for `op` to complete early, which the provider is free to ignore.
+    pub fn cancel(&mut self, endpoint: usize, op: usize) {
+        let endpoint = &self.endpoints[endpoint];
+        // SAFETY: the endpoint is open, and the context is only compared with those it holds.
+        unsafe {
+            if let Some(cancel) = (*(*endpoint.0).ops).cancel {
+                cancel(endpoint.fid(), self.contexts.of(op));
+            }
+        }
+    }
+
+    /// Lets the provider work, and adds some completions to `found`. False if the queue was empty.
+    #[inline]
+    pub fn read(&mut self, found: &mut Vec<Completion>) -> Result<bool, String> {
+        let queue = self.queue.0;
+        let mut entries = [const { MaybeUninit::<sys::CqEntry>::uninit() }; BATCH];
+        // SAFETY: the queue is open, and its format is that of the entries.
+        let count = unsafe { ((*(*queue).ops).read)(queue, entries.as_mut_ptr().cast(), BATCH) };
+        if count == -sys::FI_EAVAIL as isize {
+            return self.read_error(found);
+        }
+        if count < 0 {
+            return self.taken("fi_cq_read", count);
+        }
+        for entry in entries.iter().take(count as usize) {
+            // SAFETY: the provider has filled in `count` entries.
+            let entry = unsafe { entry.assume_init_ref() };
+            let op = self.contexts.op_of(entry.op_context);
+            found.extend(op.map(|op| Completion { op, outcome: Ok(entry.len) }));
+        }
+        Ok(count > 0)
+    }
+
+    #[cold]
+    fn read_error(&mut self, found: &mut Vec<Completion>) -> Result<bool, String> {
+        let queue = self.queue.0;
+        // SAFETY: the queue is open. All zeros is a valid entry, and the second is room for the
+        // fields that later versions have added.
+        let (count, [entry, _]) = unsafe {
+            let mut room: [sys::CqError; 2] = zeroed();
+            (((*(*queue).ops).readerr)(queue, room.as_mut_ptr(), 0), room)
+        };
+        if count < 0 {
+            return self.taken("fi_cq_readerr", count).map(|_| true);
+        }
+        let outcome = Err(format!("libfabric reported: {}", self.info.library.explain(entry.err)));
+        found.extend(self.contexts.op_of(entry.op_context).map(|op| Completion { op, outcome }));
+        Ok(true)
+    }
+
+    /// Adds the descriptor to sleep on. The last call must have been a read that found nothing.
+    pub fn prepare_rest(&mut self, descriptors: &mut Vec<RawFd>) -> Rest {
+        match self.wait {
+            Wait::Sockets(descriptor) => descriptors.push(descriptor),
+            Wait::Queue(descriptor) => {
+                let (fabric, mut queue) = (self.fabric.0, self.queue.fid());
+                // SAFETY: both objects are open.
+                let code = unsafe { ((*(*fabric).ops).trywait)(fabric, &mut queue, 1) };
+                // Some providers never clear the descriptor, and sleeping on it would spin.
+                if code != 0 || sleep_on(&[descriptor], Duration::ZERO) {
+                    return Rest::Nap;
+                }
+                descriptors.push(descriptor);
+            }
+            Wait::Unable => return Rest::Nap,
+        }
+        Rest::Sleep
+    }
+}
+
+impl Drop for Domain {
+    fn drop(&mut self) {
+        // A region that is bound to an endpoint must be closed before it.
+        if self.binds_regions {
+            self.regions.clear();
+        }
+    }
+}
+
+/// Opens a completion queue with the best way to sleep that the provider has.
+fn open_queue(
+    library: &Library,
+    domain: &Object<sys::Domain>,
+    native_tcp: bool,
+) -> Result<(Object<sys::Cq>, Wait), String> {
+    let open = |wait_obj| {
+        // SAFETY: the domain is open, and zero is the default of every other attribute.
+        Object::open(library, "fi_cq_open", |out| unsafe {
+            let mut attributes =
+                sys::CqAttr { format: sys::FI_CQ_FORMAT_MSG, wait_obj, ..zeroed() };
+            ((*(*domain.0).ops).cq_open)(domain.0, &mut attributes, out, null_mut())
+        })
+    };
+    if native_tcp
+        && let Ok(queue) = open(sys::FI_WAIT_POLLFD)
+        && let Some(descriptor) = socket_set(&queue)
+    {
+        return Ok((queue, Wait::Sockets(descriptor)));
+    }
+    if let Ok(queue) = open(sys::FI_WAIT_FD) {
+        let mut descriptor: RawFd = -1;
+        // SAFETY: the wait object of such a queue is one descriptor.
+        if unsafe { queue.control(sys::FI_GETWAIT, (&raw mut descriptor).cast()) } == 0 {
+            return Ok((queue, Wait::Queue(descriptor)));
+        }
+    }
+    Ok((open(sys::FI_WAIT_NONE)?, Wait::Unable))
+}
+
+/// Finds the epoll set of the TCP provider's sockets among the descriptors of its queue.
+///
+/// The other one signals that the queue has entries, which the caller knows anyway. Under 1.17
+/// `fi_trywait` never clears that signal, so that an `FI_WAIT_FD` descriptor stays readable.
+fn socket_set(queue: &Object<sys::Cq>) -> Option<RawFd> {
+    let mut listed = [libc::pollfd { fd: -1, events: 0, revents: 0 }; 4];
+    let mut list = sys::WaitList { change_index: 0, nfds: listed.len(), fd: listed.as_mut_ptr() };
+    // SAFETY: the wait object of such a queue is this list, which has room for `nfds` entries.
+    if unsafe { queue.control(sys::FI_GETWAIT, (&raw mut list).cast()) } != 0 {
+        return None;
+    }
+    let mut sets = listed.iter().take(list.nfds).map(|entry| entry.fd).filter(|&descriptor| {
+        // Only an epoll set can be waited on, and its events, being level-triggered, are not lost.
+        let (mut event, at_once) = ([MaybeUninit::uninit()], Default::default());
+        descriptor >= 0 && {
+            // SAFETY: the queue keeps its descriptors open.
+            let set = unsafe { BorrowedFd::borrow_raw(descriptor) };
+            rustix::event::epoll::wait(set, &mut event, Some(&at_once)).is_ok()
+        }
+    });
+    sets.next().filter(|_| sets.next().is_none())
+}

@@ -1,0 +1,409 @@
+//! The transport between nodes, over libfabric.
+//!
+//! Frames travel in [`packets`] through one endpoint that all peers share. Chunks travel on
+//! [`rails`], whose endpoints are opened on first use and announced in a packet. A plain TCP
+//! connection, kept by [`watch`], tells when and how a peer has ended.
+
+mod card;
+mod choice;
+mod domain;
+mod ending;
+mod mailbox;
+mod nic;
+mod order;
+mod packets;
+mod rail;
+mod rails;
+mod setup;
+mod sys;
+#[cfg(test)]
+mod tests;
+mod watch;
+mod wire;
+
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use self::card::Card;
+pub(crate) use self::choice::{Survey, survey};
+use self::ending::{Ending, Verdict};
+use self::mailbox::{Mailbox, sleep_on};
+use self::packets::Packets;
+use self::rail::{Chunk, Command};
+use self::rails::Rails;
+pub(crate) use self::setup::OfiOptions;
+use self::watch::{Farewell, Notice, Request, Watch};
+use self::wire::{Keys, Kind, Tally};
+use super::{ChunkTag, Event, Inbox, Peer, Reach, Rest, Span, Token, Transport};
+
+const NAP: Duration = Duration::from_micros(50);
+
+/// In jobs up to this size a closing rank also tells the peers that it never spoke to. Otherwise
+/// they cannot tell its end from a death, should they turn to it later.
+const TELL_ALL_UP_TO: u32 = 256;
+
+/// Peers that can no longer be served, and why.
+type Failures = Vec<(Peer, String)>;
+
+/// News from a rail or the watch.
+enum Report {
+    /// The chunk's memory is no longer in use.
+    Chunk(Chunk, Result<u64, String>),
+    /// `peer` must be told that `rail` receives its chunks at `address`.
+    Listening {
+        peer: Peer,
+        rail: u8,
+        address: Vec<u8>,
+    },
+    /// `peer` has said that its `rail` receives at `address`.
+    Learned {
+        peer: Peer,
+        rail: u8,
+        address: Vec<u8>,
+    },
+    Broken {
+        peer: Peer,
+        cause: String,
+    },
+    Notice(Peer, Notice),
+}
+
+/// No descriptor is sure to announce that a provider will now take what it refused. Naps cover the
+/// usual wait, for a connection. In a long one, for a stopped peer, the regular polls must do.
+#[derive(Default)]
+struct Patience(Option<Instant>);
+
+impl Patience {
+    fn renew(&mut self) {
+        self.0 = None;
+    }
+
+    fn remains(&mut self) -> bool {
+        self.0.get_or_insert_with(Instant::now).elapsed() < Duration::from_millis(20)
+    }
+}
+
+enum State {
+    Idle,
+    /// It shut down without ever speaking to this rank, which is reported on first use.
+    LeftUnseen,
+    Active,
+    Lost(String),
+}
+
+struct Contact {
+    card: Card,
+    state: State,
+    /// For the tags of the chunks that it receives.
+    salt: u64,
+    chunks_sent: u64,
+    chunks_received: u64,
+}
+
+pub(crate) struct Ofi {
+    // Dropped first, so that peers hear of a death before they see its broken connections.
+    watch: Watch,
+    rails: Rails,
+    packets: Packets,
+    mailbox: Arc<Mailbox<Report>>,
+    rank: Peer,
+    size: u32,
+    keys: Keys,
+    /// For the tags of the chunks that this rank receives.
+    salt: u64,
+    card: Card,
+    description: String,
+    direct: bool,
+    link_timeout: Duration,
+    /// By rank.
+    contacts: Vec<Contact>,
+    endings: Vec<(Peer, Ending)>,
+    reports: Vec<Report>,
+    /// For the next poll.
+    events: Vec<Event>,
+    /// How many threads may be asleep on the descriptors.
+    resting: u32,
+    checked: Instant,
+}
+
+impl Ofi {
+    /// Makes the state of `peer` if this is its first use. False if it is lost.
+    #[inline]
+    fn activate(&mut self, peer: Peer) -> bool {
+        matches!(self.contacts[peer as usize].state, State::Active) || self.first_use(peer)
+    }
+
+    #[cold]
+    fn first_use(&mut self, peer: Peer) -> bool {
+        let contact = &mut self.contacts[peer as usize];
+        match contact.state {
+            State::Idle => {
+                (contact.state, contact.salt) = (State::Active, self.keys.salt(peer));
+                self.watch.request(Request::Watch(peer, contact.card.watch));
+                self.packets.open(peer, &contact.card.address);
+            }
+            State::LeftUnseen => self.lose(peer, Verdict::Orderly),
+            State::Active | State::Lost(_) => {}
+        }
+        matches!(self.contacts[peer as usize].state, State::Active)
+    }
+
+    /// Wakes a resting thread, for work that no descriptor will announce.
+    fn rouse(&self) {
+        if self.resting > 0 {
+            self.mailbox.post([]);
+        }
+    }
+
+    fn rails_to(&self, peer: Peer) -> u8 {
+        self.card.rails.min(self.contacts[peer as usize].card.rails)
+    }
+
+    fn command(&mut self, rail: usize, peer: Peer, command: Command) {
+        if self.rails.command(rail, peer, command) {
+            self.rouse();
+        }
+    }
+
+    fn move_chunk(&mut self, peer: Peer, receiving: bool, tag: ChunkTag, span: Span, token: Token) {
+        self.activate(peer);
+        let contact = &mut self.contacts[peer as usize];
+        if let State::Lost(cause) = &contact.state {
+            self.events.push(Event::Chunk { token, outcome: Err(cause.clone()) });
+            return self.rouse();
+        }
+        contact.chunks_sent += u64::from(!receiving);
+        let (source, salt) = if receiving { (peer, self.salt) } else { (self.rank, contact.salt) };
+        let rail = wire::rail_of(tag, self.rails_to(peer).into());
+        let tag = wire::chunk_tag(tag, source, salt, self.card.tag_bits);
+        self.command(rail, peer, Command::Move(Chunk { peer, receiving, tag, span, token }));
+    }
+
+    /// Ends all dealings with `peer`.
+    #[cold]
+    fn lose(&mut self, peer: Peer, verdict: Verdict) {
+        let contact = &mut self.contacts[peer as usize];
+        if matches!(contact.state, State::Lost(_)) {
+            return;
+        }
+        let (orderly, cause, request) = match verdict {
+            Verdict::Orderly => (true, "it has shut down".into(), Request::Forget(peer)),
+            Verdict::Failed(cause) => {
+                (false, cause, Request::Part(peer, contact.card.watch, Farewell::Cut))
+            }
+        };
+        contact.state = State::Lost(cause.clone());
+        self.watch.request(request);
+        self.packets.close(peer);
+        for rail in 0..self.rails_to(peer) {
+            self.command(rail.into(), peer, Command::Cut { peer, cause: cause.clone() });
+        }
+        self.endings.retain(|&(ending, _)| ending != peer);
+        self.events.push(Event::Lost { peer, orderly, cause });
+        self.rouse();
+    }
+
+    /// Records something about the end of `peer`, unless that has been dealt with.
+    fn note(&mut self, peer: Peer, record: impl FnOnce(&mut Ending)) {
+        if matches!(self.contacts[peer as usize].state, State::Idle | State::Active) {
+            let place = self.endings.iter().position(|&(ending, _)| ending == peer);
+            let place = place.unwrap_or_else(|| {
+                self.endings.push((peer, Ending::default()));
+                self.endings.len() - 1
+            });
+            record(&mut self.endings[place].1);
+        }
+    }
+
+    fn handle(&mut self, report: Report) {
+        match report {
+            Report::Chunk(Chunk { peer, receiving, token, .. }, outcome) => {
+                self.contacts[peer as usize].chunks_received +=
+                    u64::from(receiving && outcome.is_ok());
+                self.events.push(Event::Chunk { token, outcome });
+            }
+            Report::Listening { peer, rail, address } => {
+                self.packets.send(peer, Kind::Rail, &[rail], &address);
+            }
+            Report::Learned { peer, rail, address } => {
+                if rail >= self.rails_to(peer) || !self.card.accepts(&address) {
+                    self.lose(peer, Verdict::Failed("it sent a malformed rail address".into()));
+                } else if self.activate(peer) {
+                    self.command(rail.into(), peer, Command::Address { peer, address });
+                }
+            }
+            Report::Broken { peer, cause } => self.note(peer, |e| e.broken(cause, Instant::now())),
+            Report::Notice(peer, Notice::Gone(cause)) => {
+                self.note(peer, |ending| ending.gone(cause, Instant::now()));
+            }
+            Report::Notice(peer, Notice::Leaving(tally)) => {
+                match &mut self.contacts[peer as usize].state {
+                    state @ State::Idle if tally == Tally::default() => {
+                        *state = State::LeftUnseen;
+                        self.endings.retain(|&(ending, _)| ending != peer);
+                    }
+                    _ => self.note(peer, |ending| ending.promised = Some(tally)),
+                }
+            }
+        }
+    }
+
+    fn judge_endings(&mut self) {
+        let now = Instant::now();
+        let verdicts = self.endings.iter_mut().filter_map(|(peer, ending)| {
+            let chunks = self.contacts[*peer as usize].chunks_received;
+            let received = Tally { packets: self.packets.counts(*peer).1, chunks };
+            Some((*peer, ending.verdict(received, now)?))
+        });
+        for (peer, verdict) in verdicts.collect::<Vec<_>>() {
+            self.lose(peer, verdict);
+        }
+    }
+
+    /// Whether `peer` may still want something that this rank has sent.
+    fn owes(&self, peer: Peer) -> bool {
+        let contact = &self.contacts[peer as usize];
+        matches!(contact.state, State::Active)
+            && (self.packets.counts(peer).0 > 0 || contact.chunks_sent > 0)
+            && self.endings.iter().all(|&(ending, _)| ending != peer)
+    }
+}
+
+impl Transport for Ofi {
+    fn reach(&self, peer: Peer) -> Reach {
+        Reach::Network {
+            max_chunk: self.card.max_chunk.min(self.contacts[peer as usize].card.max_chunk).into(),
+            rails: self.rails_to(peer).into(),
+            direct: self.direct,
+        }
+    }
+
+    fn watch(&mut self, peer: Peer) {
+        self.activate(peer);
+    }
+
+    #[inline]
+    fn send(&mut self, peer: Peer, head: &[u8], body: &[u8]) {
+        if self.activate(peer) && !self.packets.send(peer, Kind::Frame, head, body) {
+            self.rouse();
+        }
+    }
+
+    fn send_chunk(&mut self, peer: Peer, tag: ChunkTag, from: Span, token: Token) {
+        self.move_chunk(peer, false, tag, from, token);
+    }
+
+    fn recv_chunk(&mut self, peer: Peer, tag: ChunkTag, into: Span, token: Token) {
+        self.move_chunk(peer, true, tag, into, token);
+    }
+
+    fn cut(&mut self, peer: Peer) {
+        self.lose(peer, Verdict::Failed("this rank gave up on it".into()));
+    }
+
+    fn poll(&mut self, inbox: &mut Inbox) {
+        self.packets.poll(|peer, kind, bytes| match kind {
+            Kind::Frame => inbox.push_frame(peer, bytes),
+            Kind::Rail => {
+                self.reports.push(Report::Learned {
+                    peer,
+                    rail: bytes[0],
+                    address: bytes[1..].into(),
+                });
+            }
+        });
+        self.rails.poll(&mut self.reports);
+        self.mailbox.collect(&mut self.reports);
+        if !self.reports.is_empty() || !self.packets.failures.is_empty() {
+            let mut reports = std::mem::take(&mut self.reports);
+            let failures = self.packets.failures.drain(..);
+            reports.extend(failures.map(|(peer, cause)| Report::Broken { peer, cause }));
+            reports.drain(..).for_each(|report| self.handle(report));
+            self.reports = reports;
+        }
+        if !self.endings.is_empty() {
+            self.judge_endings();
+        }
+        if !self.events.is_empty() {
+            inbox.events.append(&mut self.events);
+        }
+    }
+
+    fn tick(&mut self, inbox: &mut Inbox) {
+        let now = Instant::now();
+        if now - self.checked >= Duration::from_secs(1) {
+            self.checked = now;
+            self.packets.check(now, self.link_timeout);
+        }
+        self.rails.remind();
+        self.poll(inbox);
+    }
+
+    fn flushed(&self) -> bool {
+        self.packets.flushed()
+    }
+
+    fn prepare_rest(&mut self, descriptors: &mut Vec<RawFd>) -> Rest {
+        self.resting += 1;
+        descriptors.push(self.mailbox.descriptor());
+        let own = match () {
+            () if !self.events.is_empty() => Rest::None,
+            () if self.endings.iter().any(|(_, ending)| ending.is_timed()) => Rest::Nap,
+            () => Rest::Sleep,
+        };
+        own.min(self.packets.prepare_rest(descriptors)).min(self.rails.prepare_rest(descriptors))
+    }
+
+    fn end_rest(&mut self) {
+        self.resting = self.resting.saturating_sub(1);
+        self.rails.remind();
+    }
+
+    fn close(&mut self) {
+        let start = Instant::now();
+        let mut owed = Vec::new();
+        for (peer, contact) in (0..).zip(&self.contacts) {
+            let tell = match contact.state {
+                State::Active => true,
+                State::Idle => self.size <= TELL_ALL_UP_TO || self.packets.counts(peer).1 > 0,
+                State::LeftUnseen | State::Lost(_) => false,
+            };
+            if tell && peer != self.rank {
+                let sent =
+                    Tally { packets: self.packets.counts(peer).0, chunks: contact.chunks_sent };
+                self.watch.request(Request::Part(
+                    peer,
+                    contact.card.watch,
+                    Farewell::Leaving(sent),
+                ));
+                owed.push(peer);
+            }
+        }
+        // A peer hangs up once it has everything, and one that is leaving too wants nothing more.
+        let (mut unread, mut descriptors) = (Inbox::default(), Vec::new());
+        loop {
+            self.poll(&mut unread);
+            owed.retain(|&peer| self.owes(peer));
+            if owed.is_empty() {
+                break;
+            }
+            if start.elapsed() >= self.link_timeout {
+                tracing::warn!("ranks {owed:?} did not confirm this rank's last messages in time");
+                break;
+            }
+            unread = Inbox::default();
+            descriptors.clear();
+            match self.prepare_rest(&mut descriptors) {
+                Rest::None => false,
+                Rest::Nap => sleep_on(&descriptors, NAP * 10),
+                Rest::Sleep => sleep_on(&descriptors, Duration::from_millis(20)),
+            };
+            self.end_rest();
+        }
+        self.watch.stop(self.link_timeout.min(Duration::from_secs(1)));
+        for peer in 0..self.contacts.len() as Peer {
+            self.contacts[peer as usize].state = State::Lost("this rank has shut down".into());
+        }
+    }
+}

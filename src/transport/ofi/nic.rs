@@ -1,0 +1,167 @@
+//! What libfabric offers on this machine.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::ptr::null;
+use std::sync::Arc;
+
+use super::sys::{self, Library, text};
+use crate::{Error, ErrorKind, Result};
+
+/// An `fi_info` list, freed when dropped.
+pub(super) struct InfoList {
+    pub library: &'static Library,
+    pub first: *mut sys::Info,
+}
+
+// SAFETY: the list is plain heap memory that belongs to no thread.
+unsafe impl Send for InfoList {}
+// SAFETY: a list that is shared is only ever copied.
+unsafe impl Sync for InfoList {}
+
+impl InfoList {
+    /// Copies one entry, or makes an empty one from null.
+    ///
+    /// # Safety
+    /// `entry` is null or an entry of a live list.
+    unsafe fn copy_of(library: &'static Library, entry: *const sys::Info) -> Result<Self> {
+        // SAFETY: the caller vouches for the entry.
+        let first = unsafe { (library.dupinfo)(entry) };
+        if first.is_null() {
+            return Err(Error::system("query libfabric", "out of memory"));
+        }
+        Ok(Self { library, first })
+    }
+
+    /// Copies the first entry.
+    pub fn duplicate(&self) -> Result<Self> {
+        // SAFETY: the list is live.
+        unsafe { Self::copy_of(self.library, self.first) }
+    }
+}
+
+impl Drop for InfoList {
+    fn drop(&mut self) {
+        // SAFETY: the list came from libfabric and is freed only here.
+        unsafe { (self.library.freeinfo)(self.first) }
+    }
+}
+
+/// One provider on one address of one interface.
+#[derive(Clone)]
+pub(super) struct Nic {
+    pub info: Arc<InfoList>,
+    pub name: NicName,
+    pub address_format: u32,
+    pub inject_size: usize,
+    pub max_message: u64,
+    /// 48 or 63.
+    pub tag_bits: u8,
+    /// Whether buffers must be registered (`FI_MR_LOCAL`).
+    pub registers: bool,
+    /// Whether a registration belongs to an endpoint (`FI_MR_ENDPOINT`).
+    pub binds_regions: bool,
+}
+
+/// All that the choice among NICs depends on.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct NicName {
+    /// As in "tcp" or "verbs;ofi_rxm".
+    pub provider: String,
+    /// The network, which for IP is the subnet.
+    pub fabric: String,
+    pub interface: String,
+    pub ip: Option<IpAddr>,
+}
+
+impl Nic {
+    /// Everything that carries reliable tagged messages to other nodes. `FI_PROVIDER` narrows it.
+    pub fn all(library: &'static Library) -> Result<Vec<Self>> {
+        // SAFETY: an empty entry comes with all its attribute structures, zeroed.
+        let answer = unsafe {
+            let hints = InfoList::copy_of(library, null())?;
+            let wanted = &mut *hints.first;
+            // Asking for FI_REMOTE_COMM would hide the loopback interface.
+            wanted.caps = sys::FI_TAGGED;
+            wanted.mode = sys::FI_CONTEXT | sys::FI_CONTEXT2;
+            (*wanted.ep_attr).r#type = sys::FI_EP_RDM;
+            let domain = &mut *wanted.domain_attr;
+            domain.threading = sys::FI_THREAD_DOMAIN;
+            domain.resource_mgmt = sys::FI_RM_ENABLED;
+            domain.mr_mode = sys::FI_MR_LOCAL
+                | sys::FI_MR_VIRT_ADDR
+                | sys::FI_MR_ALLOCATED
+                | sys::FI_MR_PROV_KEY
+                | sys::FI_MR_ENDPOINT;
+            library.query(hints.first, 0)
+        };
+        let list = match answer {
+            Ok(first) => InfoList { library, first },
+            Err(sys::FI_ENODATA) => return Ok(Vec::new()),
+            Err(code) => {
+                let cause = library.explain(code);
+                let message = format!("libfabric could not list its providers: {cause}");
+                return Err(Error::new(ErrorKind::Network, message));
+            }
+        };
+        let mut nics = Vec::<Self>::new();
+        let mut entry = list.first;
+        while !entry.is_null() {
+            // SAFETY: the entry is part of `list`.
+            let (copy, next) = unsafe { (InfoList::copy_of(library, entry)?, (*entry).next) };
+            // A provider lists its best variant first.
+            nics.extend(Self::read(copy).filter(|new| nics.iter().all(|n| n.name != new.name)));
+            entry = next;
+        }
+        Ok(nics)
+    }
+
+    /// `None` if it reaches no other node, or if rankwire's messages or tags do not fit.
+    fn read(list: InfoList) -> Option<Self> {
+        // SAFETY: an entry from fi_getinfo has all its attributes, its names are null or C strings,
+        // and its source address is null or as long as it says.
+        unsafe {
+            let info = &*list.first;
+            let (endpoint, domain, fabric) =
+                (&*info.ep_attr, &*info.domain_attr, &*info.fabric_attr);
+            let is_ip = (sys::FI_SOCKADDR..=sys::FI_SOCKADDR_IN6).contains(&info.addr_format);
+            let ip = (is_ip && !info.src_addr.is_null())
+                .then(|| ip_of(std::slice::from_raw_parts(info.src_addr.cast(), info.src_addrlen)));
+            let tag_bits = match endpoint.mem_tag_format.leading_zeros() {
+                0..=1 | 64 => 63,
+                2..=16 => 48,
+                _ => return None,
+            };
+            let networked = is_ip || info.caps & sys::FI_REMOTE_COMM != 0;
+            (networked && endpoint.max_msg_size >= super::wire::MAX_PACKET).then(|| Self {
+                name: NicName {
+                    provider: text(fabric.prov_name),
+                    fabric: text(fabric.name),
+                    interface: text(domain.name),
+                    ip: ip.flatten(),
+                },
+                address_format: info.addr_format,
+                inject_size: (*info.tx_attr).inject_size,
+                max_message: endpoint.max_msg_size as u64,
+                tag_bits,
+                registers: domain.mr_mode & sys::FI_MR_LOCAL != 0,
+                binds_regions: domain.mr_mode & sys::FI_MR_ENDPOINT != 0,
+                info: Arc::new(list),
+            })
+        }
+    }
+
+    /// Whether this is libfabric's own reliable-datagram code for TCP, called `net` in 1.17 and
+    /// `tcp` since. Its endpoints cost about 20 KiB, so each peer can have its own.
+    pub fn is_native_tcp(&self) -> bool {
+        matches!(&*self.name.provider, "tcp" | "net")
+    }
+}
+
+/// The IP address in the bytes of a `sockaddr`.
+pub(super) fn ip_of(sockaddr: &[u8]) -> Option<IpAddr> {
+    match u16::from_ne_bytes(*sockaddr.first_chunk()?).into() {
+        libc::AF_INET => Some(Ipv4Addr::from(*sockaddr.get(4..)?.first_chunk::<4>()?).into()),
+        libc::AF_INET6 => Some(Ipv6Addr::from(*sockaddr.get(8..)?.first_chunk::<16>()?).into()),
+        _ => None,
+    }
+}

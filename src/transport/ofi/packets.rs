@@ -1,0 +1,427 @@
+//! The endpoint that carries records to and from all peers, in order.
+
+use std::collections::VecDeque;
+use std::os::fd::RawFd;
+use std::time::{Duration, Instant};
+
+use super::domain::{Completion, Domain, Taken};
+use super::nic::Nic;
+use super::order::Order;
+use super::wire::{self, HEADER, Header, Keys, Kind, MAX_PACKET, PACKET_TAG, Proof, RECORD_HEADER};
+use super::{Failures, Patience};
+use crate::transport::{Peer, Rest, Span};
+
+/// Buffers come in blocks of this many. The first block is for receiving.
+const BLOCK: usize = 32;
+
+const BUFFER: usize = MAX_PACKET.next_multiple_of(64);
+
+/// The most buffers that the sends to one peer hold.
+const WINDOW: u32 = 16;
+
+/// What this rank keeps for a peer that it has sent to or heard from.
+struct Stream {
+    outgoing_proof: Proof,
+    incoming_proof: Proof,
+    /// `None` until [`Packets::open`], and after a send has failed.
+    to: Option<u64>,
+    /// Packets made so far, those in the backlog included.
+    sent: u64,
+    /// The value of `sent` at the last check, and just after the last probe.
+    checked: u64,
+    probed: u64,
+    in_flight: u32,
+    /// Packets that the provider has not taken yet. Records are added to the last.
+    backlog: VecDeque<Vec<u8>>,
+    order: Order,
+    /// The peer is lost.
+    closed: bool,
+}
+
+/// The endpoint and its buffers. A buffer's number is that of the operation that uses it.
+struct Port {
+    // Closed before the buffers are freed.
+    domain: Domain,
+    blocks: Vec<Vec<u8>>,
+    endpoint: usize,
+    inject_size: usize,
+    free: Vec<usize>,
+    /// For each buffer, where it was last sent.
+    destinations: Vec<Peer>,
+}
+
+impl Port {
+    fn grow(&mut self) -> Result<(), String> {
+        let mut block = vec![0; BLOCK * BUFFER];
+        let span = Span { address: block.as_mut_ptr() as u64, len: block.len() as u64 };
+        // SAFETY: the block is kept until after the domain is dropped.
+        unsafe { self.domain.register(self.endpoint, span) }?;
+        self.blocks.push(block);
+        let first = self.destinations.len();
+        self.destinations.resize(first + BLOCK, 0);
+        self.free.extend(first..first + BLOCK);
+        Ok(())
+    }
+
+    #[inline]
+    fn buffer(&mut self, number: usize) -> *mut u8 {
+        self.blocks[number / BLOCK].as_mut_ptr().wrapping_add(number % BLOCK * BUFFER)
+    }
+
+    /// Hands the provider a packet that is made of `parts`.
+    #[inline]
+    fn transmit(&mut self, peer: Peer, to: u64, in_flight: &mut u32, parts: [&[u8]; 2]) -> Taken {
+        let [first, second] = parts;
+        let len = first.len() + second.len();
+        if second.is_empty() && len <= self.inject_size {
+            return self.domain.inject(self.endpoint, first, to, PACKET_TAG);
+        }
+        if len > MAX_PACKET {
+            return Err(format!("a frame for it was too long, at {len} bytes"));
+        }
+        if *in_flight == WINDOW {
+            return Ok(false);
+        }
+        if self.free.is_empty() {
+            self.grow()?;
+        }
+        let number = self.free[self.free.len() - 1];
+        let buffer = self.buffer(number);
+        // SAFETY: the buffer is free and holds MAX_PACKET bytes. If the provider takes it, it is off
+        // the free list until its completion.
+        let taken = unsafe {
+            buffer.copy_from_nonoverlapping(first.as_ptr(), first.len());
+            buffer.add(first.len()).copy_from_nonoverlapping(second.as_ptr(), second.len());
+            let from = Span { address: buffer as u64, len: len as u64 };
+            self.domain.send(self.endpoint, number, from, to, PACKET_TAG)?
+        };
+        if taken {
+            self.free.pop();
+            self.destinations[number] = peer;
+            *in_flight += 1;
+        }
+        Ok(taken)
+    }
+}
+
+pub(super) struct Packets {
+    port: Port,
+    rank: Peer,
+    keys: Keys,
+    any_tag: u64,
+    streams: Vec<Option<Box<Stream>>>,
+    /// The peers that have a backlog.
+    blocked: Vec<Peer>,
+    patience: Patience,
+    /// Buffers in flight to peers that are not lost.
+    in_flight: usize,
+    /// Receive buffers that the provider does not hold: empty ones, and full ones with their length.
+    unposted: Vec<usize>,
+    arrived: Vec<(usize, usize)>,
+    completions: Vec<Completion>,
+    scratch: Vec<u8>,
+    pub failures: Failures,
+}
+
+impl Packets {
+    pub fn new(nic: &Nic, rank: Peer, size: u32, keys: Keys) -> Result<Self, String> {
+        let mut domain = Domain::open(nic, size as usize)?;
+        let mut port = Port {
+            endpoint: domain.open_endpoint()?,
+            domain,
+            blocks: Vec::new(),
+            inject_size: nic.inject_size.min(MAX_PACKET),
+            free: Vec::new(),
+            destinations: Vec::new(),
+        };
+        port.grow()?;
+        let mut packets = Self {
+            unposted: std::mem::take(&mut port.free),
+            port,
+            rank,
+            keys,
+            any_tag: wire::tag_mask(nic.tag_bits),
+            streams: (0..size).map(|_| None).collect(),
+            blocked: Vec::new(),
+            patience: Patience::default(),
+            in_flight: 0,
+            arrived: Vec::new(),
+            completions: Vec::new(),
+            scratch: Vec::new(),
+            failures: Vec::new(),
+        };
+        packets.post_receives()?;
+        Ok(packets)
+    }
+
+    pub fn address(&mut self) -> Result<Vec<u8>, String> {
+        self.port.domain.address(self.port.endpoint)
+    }
+
+    #[inline]
+    fn stream(&mut self, peer: Peer) -> &mut Stream {
+        self.streams[peer as usize].get_or_insert_with(|| {
+            Box::new(Stream {
+                outgoing_proof: self.keys.proof(self.rank, peer),
+                incoming_proof: self.keys.proof(peer, self.rank),
+                to: None,
+                sent: 0,
+                checked: 0,
+                probed: 0,
+                in_flight: 0,
+                backlog: VecDeque::new(),
+                order: Order::default(),
+                closed: false,
+            })
+        })
+    }
+
+    /// Allows sends to `peer`, which receives at `address`.
+    pub fn open(&mut self, peer: Peer, address: &[u8]) {
+        match self.port.domain.insert(address) {
+            Ok(to) => self.stream(peer).to = Some(to),
+            Err(cause) => self.failures.push((peer, cause)),
+        }
+    }
+
+    /// Drops everything for and from `peer`, now and later.
+    pub fn close(&mut self, peer: Peer) {
+        self.stop_sending(peer);
+        let stream = self.stream(peer);
+        (stream.closed, stream.order) = (true, Order::default());
+    }
+
+    fn stop_sending(&mut self, peer: Peer) {
+        let stream = self.stream(peer);
+        (stream.to, stream.backlog) = (None, VecDeque::new());
+        self.in_flight -= std::mem::take(&mut self.stream(peer).in_flight) as usize;
+    }
+
+    #[cold]
+    fn fail(&mut self, peer: Peer, cause: String) {
+        self.stop_sending(peer);
+        self.failures.push((peer, cause));
+    }
+
+    /// The endpoint itself is broken.
+    #[cold]
+    fn fail_all(&mut self, cause: &str) {
+        for peer in 0..self.streams.len() as Peer {
+            if self.streams[peer as usize].as_ref().is_some_and(|stream| stream.to.is_some()) {
+                self.fail(peer, cause.to_owned());
+            }
+        }
+    }
+
+    /// How many packets have been sent to `peer`, and how many from it have been delivered.
+    pub fn counts(&self, peer: Peer) -> (u64, u64) {
+        self.streams[peer as usize].as_ref().map_or((0, 0), |s| (s.sent, s.order.delivered()))
+    }
+
+    pub fn flushed(&self) -> bool {
+        self.in_flight == 0 && self.blocked.is_empty()
+    }
+
+    /// Sends one record. False if that has left work for [`poll`](Self::poll).
+    #[inline]
+    pub fn send(&mut self, peer: Peer, kind: Kind, head: &[u8], body: &[u8]) -> bool {
+        let Some(stream) = self.streams[peer as usize].as_deref_mut() else { return true };
+        let record = RECORD_HEADER + head.len() + body.len();
+        if let Some(last) = stream.backlog.back_mut().filter(|p| p.len() + record <= MAX_PACKET) {
+            wire::write_record(last, kind, head, body);
+            return false;
+        }
+        // A long body is copied only once, straight into the buffer that is sent.
+        let (near, far) =
+            body.split_at(if HEADER + record <= self.port.inject_size { body.len() } else { 0 });
+        self.send_packet(peer, far, |packet| {
+            wire::write_record_header(packet, kind, head.len() + body.len());
+            packet.extend_from_slice(head);
+            packet.extend_from_slice(near);
+        })
+    }
+
+    /// Sends the next packet: its header, what `fill` adds, and `tail`.
+    #[inline]
+    fn send_packet(&mut self, peer: Peer, tail: &[u8], fill: impl FnOnce(&mut Vec<u8>)) -> bool {
+        let Some(stream) = self.streams[peer as usize].as_deref_mut() else { return true };
+        let Some(to) = stream.to else { return true };
+        self.scratch.clear();
+        Header { proof: stream.outgoing_proof, source: self.rank, sequence: stream.sent as u32 }
+            .write(&mut self.scratch);
+        fill(&mut self.scratch);
+        stream.sent += 1;
+        let parts = [&self.scratch[..], tail];
+        if stream.backlog.is_empty() {
+            let before = stream.in_flight;
+            match self.port.transmit(peer, to, &mut stream.in_flight, parts) {
+                Ok(true) => {
+                    self.in_flight += (stream.in_flight - before) as usize;
+                    return true;
+                }
+                Ok(false) if self.blocked.contains(&peer) => {}
+                Ok(false) => self.blocked.push(peer),
+                Err(cause) => {
+                    self.fail(peer, cause);
+                    return false;
+                }
+            }
+        }
+        stream.backlog.push_back(parts.concat());
+        self.patience.renew();
+        // A burst must not wait for the next poll just because finished sends are uncounted.
+        self.reap();
+        self.flush();
+        false
+    }
+
+    /// Offers the provider every backlog.
+    fn flush(&mut self) {
+        let mut blocked = std::mem::take(&mut self.blocked);
+        blocked.retain(|&peer| {
+            loop {
+                let Some(stream) = self.streams[peer as usize].as_deref_mut() else { return false };
+                let (Some(to), Some(packet)) = (stream.to, stream.backlog.front()) else {
+                    stream.backlog.shrink_to(4);
+                    return false;
+                };
+                let before = stream.in_flight;
+                match self.port.transmit(peer, to, &mut stream.in_flight, [packet, &[]]) {
+                    Ok(true) => {
+                        self.in_flight += (stream.in_flight - before) as usize;
+                        stream.backlog.pop_front();
+                        self.patience.renew();
+                    }
+                    Ok(false) => return true,
+                    Err(cause) => self.fail(peer, cause),
+                }
+            }
+        });
+        self.blocked = blocked;
+    }
+
+    /// Reads the completion queue once. False if it was empty.
+    #[inline]
+    fn reap(&mut self) -> bool {
+        match self.port.domain.read(&mut self.completions) {
+            Ok(true) => {}
+            Ok(false) => return false,
+            Err(cause) => {
+                self.fail_all(&cause);
+                return false;
+            }
+        }
+        let mut completions = std::mem::take(&mut self.completions);
+        for Completion { op, outcome } in completions.drain(..) {
+            if op < BLOCK {
+                // A failed receive does not say who was sending. If that was a peer, either it is
+                // dead or its next packet will show the gap.
+                self.arrived.push((op, outcome.unwrap_or(0).min(MAX_PACKET)));
+                continue;
+            }
+            self.port.free.push(op);
+            let peer = self.port.destinations[op];
+            let stream = self.stream(peer);
+            if stream.to.is_some() {
+                stream.in_flight -= 1;
+                self.in_flight -= 1;
+                if let Err(cause) = outcome {
+                    self.fail(peer, cause);
+                }
+            }
+        }
+        self.completions = completions;
+        true
+    }
+
+    fn post_receives(&mut self) -> Result<(), String> {
+        while let Some(&number) = self.unposted.last() {
+            let port = &mut self.port;
+            let into = Span { address: port.buffer(number) as u64, len: MAX_PACKET as u64 };
+            // Any tag matches, so that a stranger's message is dropped instead of being kept.
+            // SAFETY: the buffer is not touched again before its completion.
+            if !unsafe {
+                port.domain.receive(port.endpoint, number, into, PACKET_TAG, self.any_tag)
+            }? {
+                break;
+            }
+            self.unposted.pop();
+        }
+        Ok(())
+    }
+
+    /// Moves sends along, and gives `deliver` the records of at most [`BLOCK`] packets.
+    #[inline]
+    pub fn poll(&mut self, mut deliver: impl FnMut(Peer, Kind, &[u8])) {
+        self.reap();
+        if !self.blocked.is_empty() {
+            self.flush();
+        }
+        for place in 0..self.arrived.len() {
+            let (number, len) = self.arrived[place];
+            // SAFETY: the provider has given the buffer back, and it is posted again only below.
+            let packet = unsafe { std::slice::from_raw_parts(self.port.buffer(number), len) };
+            self.accept(packet, &mut deliver);
+            self.unposted.push(number);
+        }
+        self.arrived.clear();
+        if !self.unposted.is_empty()
+            && let Err(cause) = self.post_receives()
+        {
+            self.fail_all(&cause);
+        }
+    }
+
+    #[inline]
+    fn accept(&mut self, mut packet: &[u8], deliver: &mut impl FnMut(Peer, Kind, &[u8])) {
+        let Some(Header { proof, source, sequence }) = Header::read(&mut packet) else { return };
+        let expected = match self.streams.get(source as usize) {
+            Some(Some(stream)) if !stream.closed => stream.incoming_proof,
+            Some(None) => self.keys.proof(source, self.rank),
+            _ => return,
+        };
+        if proof != expected {
+            return;
+        }
+        let accepted = self.stream(source).order.accept(sequence, packet, |mut records| {
+            while !records.is_empty() {
+                let (kind, bytes) =
+                    wire::read_record(&mut records).ok_or("it sent a malformed packet")?;
+                deliver(source, kind, bytes);
+            }
+            Ok(())
+        });
+        if let Err(cause) = accepted {
+            self.stream(source).closed = true;
+            self.fail(source, cause.into());
+        }
+    }
+
+    /// Looks for packets that were lost between two live ranks. To be called about once a second.
+    ///
+    /// A provider replaces a broken connection in silence, and what was on it is gone. The receiver
+    /// sees that as a gap once a later packet arrives, so an empty one follows every burst.
+    pub fn check(&mut self, now: Instant, limit: Duration) {
+        for peer in 0..self.streams.len() as Peer {
+            let Some(stream) = self.streams[peer as usize].as_deref_mut() else { continue };
+            let quiet = std::mem::replace(&mut stream.checked, stream.sent) == stream.sent;
+            if !stream.closed && stream.order.gap_age(now) > limit {
+                stream.closed = true;
+                self.fail(peer, "some of its messages were lost on the way".into());
+            } else if quiet && stream.probed != stream.sent && stream.backlog.is_empty() {
+                stream.probed = stream.sent + 1;
+                self.send_packet(peer, &[], |_| {});
+            }
+        }
+    }
+
+    pub fn prepare_rest(&mut self, descriptors: &mut Vec<RawFd>) -> Rest {
+        self.flush();
+        if self.reap() || !self.arrived.is_empty() || !self.failures.is_empty() {
+            return Rest::None;
+        }
+        let rest = self.port.domain.prepare_rest(descriptors);
+        let waiting = !self.blocked.is_empty() && self.patience.remains();
+        if waiting || !self.unposted.is_empty() { Rest::Nap } else { rest }
+    }
+}

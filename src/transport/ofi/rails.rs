@@ -1,0 +1,162 @@
+//! Drives the rails: a single one from the caller's polls, several each from its own thread.
+
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use rustix::thread::{CpuSet, sched_setaffinity};
+
+use super::mailbox::{Mailbox, sleep_on};
+use super::rail::{Command, Plan, Rail};
+use super::{NAP, Report};
+use crate::transport::{Peer, Rest};
+
+pub(super) enum Rails {
+    Inline {
+        rail: Box<Rail>,
+        /// The provider may have work though no chunk is pending.
+        due: bool,
+    },
+    Threads {
+        /// Each is started by its first command.
+        workers: Vec<(Plan, Option<Worker>)>,
+        cpus: Vec<usize>,
+        reports: Arc<Mailbox<Report>>,
+    },
+}
+
+impl Rails {
+    pub fn new(plans: Vec<Plan>, cpus: Vec<usize>, reports: Arc<Mailbox<Report>>) -> Self {
+        match <[Plan; 1]>::try_from(plans) {
+            Ok([plan]) => Self::Inline { rail: Box::new(Rail::new(plan)), due: false },
+            Err(plans) => {
+                let workers = plans.into_iter().map(|plan| (plan, None)).collect();
+                Self::Threads { workers, cpus, reports }
+            }
+        }
+    }
+
+    /// Passes on a command about `peer`. True if it takes a [`poll`](Self::poll) to go further.
+    pub fn command(&mut self, number: usize, peer: Peer, command: Command) -> bool {
+        match self {
+            Self::Inline { rail, due } => {
+                rail.obey(command);
+                *due = true;
+                return true;
+            }
+            Self::Threads { workers, cpus, reports } => match &mut workers[number] {
+                (_, Some(worker)) => worker.commands.post([Some(command)]),
+                (_, None) if matches!(command, Command::Cut { .. }) => {}
+                (plan, idle) => match Worker::start(plan.clone(), cpus, reports.clone()) {
+                    Ok(worker) => idle.insert(worker).commands.post([Some(command)]),
+                    Err(error) => {
+                        let cause = format!("could not start a rail's thread: {error}");
+                        if let Command::Move(chunk) = command {
+                            reports.post([Report::Chunk(chunk, Err(cause.clone()))]);
+                        }
+                        reports.post([Report::Broken { peer, cause }]);
+                    }
+                },
+            },
+        }
+        false
+    }
+
+    /// Makes the next poll look at a rail that has no chunk pending.
+    pub fn remind(&mut self) {
+        if let Self::Inline { due, .. } = self {
+            *due = true;
+        }
+    }
+
+    #[inline]
+    pub fn poll(&mut self, reports: &mut Vec<Report>) {
+        if let Self::Inline { rail, due } = self
+            && (*due || rail.is_busy())
+        {
+            *due = rail.poll();
+            reports.append(&mut rail.reports);
+        }
+    }
+
+    pub fn prepare_rest(&mut self, descriptors: &mut Vec<RawFd>) -> Rest {
+        let Self::Inline { rail, due } = self else { return Rest::Sleep };
+        *due = true;
+        if rail.poll() || !rail.reports.is_empty() {
+            return Rest::None;
+        }
+        rail.prepare_rest(descriptors)
+    }
+}
+
+/// A rail's thread. Dropping this ends it, and with it every use of the chunks' memory.
+pub(super) struct Worker {
+    /// `None` ends the thread.
+    commands: Arc<Mailbox<Option<Command>>>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Worker {
+    fn start(plan: Plan, cpus: &[usize], reports: Arc<Mailbox<Report>>) -> std::io::Result<Self> {
+        let commands = Arc::new(Mailbox::new()?);
+        let mut allowed = CpuSet::new();
+        cpus.iter().filter(|&&cpu| cpu < CpuSet::MAX_CPU).for_each(|&cpu| allowed.set(cpu));
+        let thread = std::thread::Builder::new().name("rankwire-rail".into()).spawn({
+            let commands = commands.clone();
+            move || {
+                if allowed.count() > 0
+                    && let Err(error) = sched_setaffinity(None, &allowed)
+                {
+                    tracing::warn!("a rail's thread could not move to its cores: {error}");
+                }
+                work(Rail::new(plan), &commands, &reports);
+            }
+        })?;
+        Ok(Self { commands, thread: Some(thread) })
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.commands.post([None]);
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
+    }
+}
+
+fn work(mut rail: Rail, commands: &Mailbox<Option<Command>>, reports: &Mailbox<Report>) {
+    let (mut todo, mut descriptors) = (Vec::new(), Vec::new());
+    let mut naps = 0;
+    loop {
+        commands.collect(&mut todo);
+        let commanded = !todo.is_empty();
+        for command in todo.drain(..) {
+            let Some(command) = command else { return };
+            rail.obey(command);
+        }
+        let found = rail.poll();
+        if !rail.reports.is_empty() {
+            reports.post(rail.reports.drain(..));
+        }
+        if found || commanded {
+            naps = 0;
+        }
+        if found {
+            continue;
+        }
+        descriptors.clear();
+        descriptors.push(commands.descriptor());
+        let limit = match rail.prepare_rest(&mut descriptors) {
+            Rest::Sleep if rail.has_duties() => Duration::from_millis(100),
+            Rest::Sleep => Duration::from_secs(3600),
+            // Naps lengthen while nothing happens, further if nothing is expected.
+            Rest::Nap | Rest::None => {
+                naps = (naps + 1).min(if rail.is_busy() { 100 } else { 1000 });
+                NAP * naps / 5
+            }
+        };
+        sleep_on(&descriptors, limit);
+    }
+}

@@ -1,0 +1,163 @@
+//! Tests of the whole transport over real libfabric, on loopback.
+
+mod processes;
+mod strangers;
+
+use std::time::Duration;
+
+use super::nic::Nic;
+use super::{Ofi, OfiOptions, survey};
+use crate::ErrorKind;
+use crate::transport::contract::chunks::Bench;
+use crate::transport::contract::{chunk_contract, frame_contract, greet, linger, ranks, readable};
+use crate::transport::{Peer, Reach, Rest, Secret, Span, Transport};
+
+fn options(rank: Peer, size: usize, secret: Secret) -> OfiOptions {
+    OfiOptions {
+        rank,
+        size: size as u32,
+        secret,
+        provider: None,
+        iface: None,
+        loopback_only: true,
+        rails: 1,
+        link_timeout: Duration::from_secs(30),
+        staging: [Span::default(); 2],
+        prefer: Vec::new(),
+        cpus: Vec::new(),
+    }
+}
+
+fn job(size: usize, open: impl Fn(OfiOptions) -> crate::Result<Ofi>) -> Vec<Ofi> {
+    let secret = fastrand::u128(..).to_le_bytes();
+    let mut all: Vec<_> =
+        (0..size).map(|r| open(options(r as Peer, size, secret)).unwrap()).collect();
+    let cards: Vec<_> = all.iter().map(Ofi::card).collect();
+    all.iter_mut().for_each(|transport| transport.connect(cards.clone()).unwrap());
+    all
+}
+
+fn plain(size: usize) -> Vec<Ofi> {
+    job(size, Ofi::open)
+}
+
+fn with_rails(rails: u32) -> impl Fn(usize, Span) -> Vec<Ofi> {
+    move |size, _| job(size, |options| Ofi::open(OfiOptions { rails, ..options }))
+}
+
+mod one_rail {
+    use super::*;
+    frame_contract!(plain);
+    chunk_contract!(with_rails(1));
+}
+
+mod four_rails {
+    use super::*;
+    chunk_contract!(with_rails(4));
+}
+
+/// The code that serves RDMA providers: rxm, one endpoint for all peers, registered memory and
+/// 48-bit tags.
+mod like_rdma {
+    use super::*;
+
+    fn make(size: usize, staging: Span) -> Vec<Ofi> {
+        job(size, |options| {
+            let provider = Some("tcp;ofi_rxm".into());
+            let options = OfiOptions { provider, staging: [Span::default(), staging], ..options };
+            Ofi::open_with(options, |nic: &mut Nic| (nic.registers, nic.tag_bits) = (true, 48))
+        })
+    }
+
+    frame_contract!(|size| make(size, Span::default()));
+    chunk_contract!(make);
+
+    #[test]
+    fn user_memory_is_not_taken() {
+        assert!(matches!(
+            make(2, Span::default())[0].reach(1),
+            Reach::Network { direct: false, .. }
+        ));
+    }
+}
+
+#[test]
+fn a_pair_uses_the_rails_that_both_have() {
+    let make =
+        |size, _| job(size, |o| Ofi::open(OfiOptions { rails: [4, 3, 1][o.rank as usize], ..o }));
+    let mut bench = Bench::new(make, 3);
+    for (from, to, expected) in [(0, 1, 3), (1, 0, 3), (0, 2, 1), (2, 1, 1)] {
+        let reach = bench.ranks[from as usize].get().reach(to);
+        assert!(matches!(reach, Reach::Network { rails, direct: true, .. } if rails == expected));
+        bench.warm_up(from, to);
+    }
+    assert!(bench.ranks[0].get().describe().ends_with("on lo, 4 rails"));
+}
+
+#[test]
+fn an_idle_rank_sleeps_undisturbed() {
+    for rails in [1, 4] {
+        let mut bench = Bench::new(with_rails(rails), 2);
+        greet(&mut bench.ranks, 0, 1);
+        bench.warm_up(0, 1);
+        bench.transfer(0, 1, 4, 100);
+        linger(&mut bench.ranks, Duration::from_millis(300));
+        for rank in &mut bench.ranks {
+            let mut descriptors = Vec::new();
+            assert_eq!(rank.get().prepare_rest(&mut descriptors), Rest::Sleep);
+            assert!(!readable(&descriptors, Duration::from_millis(50)));
+            rank.get().end_rest();
+        }
+    }
+}
+
+#[test]
+fn work_left_by_another_thread_wakes_a_resting_one() {
+    let mut ranks = ranks(plain(2));
+    let mut descriptors = Vec::new();
+    assert_eq!(ranks[0].get().prepare_rest(&mut descriptors), Rest::Sleep);
+    ranks[0].get().cut(1);
+    assert!(readable(&descriptors, Duration::ZERO));
+}
+
+#[test]
+fn close_gives_up_on_a_peer_that_never_polls() {
+    let link_timeout = Duration::from_secs(2);
+    let mut ranks = ranks(job(2, |options| Ofi::open(OfiOptions { link_timeout, ..options })));
+    greet(&mut ranks, 0, 1);
+    ranks[0].get().send(1, b"last words", &[]);
+    ranks[0].take().close();
+    ranks[1].rest_until(|rank| !rank.lost.is_empty());
+    assert_eq!(ranks[1].from(0), [b"last words"]);
+    assert!(ranks[1].lost[&0].0);
+}
+
+#[test]
+fn missing_things_are_named_with_the_choices() {
+    let survey = survey().unwrap();
+    let (provider, _) =
+        survey.providers.iter().find(|(_, all)| all.contains(&"lo".into())).unwrap();
+    assert!(plain(1)[0].describe().starts_with(&format!("libfabric {}, ", survey.version)));
+    let refusal = |options| {
+        let error = Ofi::open(options).err().unwrap();
+        assert_eq!(error.kind(), ErrorKind::Unavailable);
+        error.to_string()
+    };
+    let message = refusal(OfiOptions { provider: Some("pigeon".into()), ..options(0, 1, [0; 16]) });
+    assert!(message.contains("\"pigeon\"") && message.contains(provider), "{message}");
+    let message = refusal(OfiOptions { iface: Some("absent0".into()), ..options(0, 1, [0; 16]) });
+    assert!(message.contains("\"absent0\"") && message.contains(" lo"), "{message}");
+}
+
+#[test]
+fn cards_must_be_complete_and_agree() {
+    let mut one = Ofi::open(options(0, 2, [0; 16])).unwrap();
+    let provider = Some("tcp;ofi_rxm".into());
+    let other = Ofi::open(OfiOptions { provider, ..options(1, 2, [0; 16]) }).unwrap();
+    assert_eq!(one.connect(vec![one.card()]).unwrap_err().kind(), ErrorKind::Startup);
+    let error = one.connect(vec![one.card(), other.card()]).unwrap_err();
+    assert!(
+        error.to_string().contains("rank 1 uses the libfabric provider tcp;ofi_rxm"),
+        "{error}"
+    );
+}

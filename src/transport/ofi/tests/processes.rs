@@ -1,0 +1,194 @@
+//! Tests that need a process, or a network namespace, to themselves.
+
+use std::io::{BufRead, BufReader, Read};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use super::{Ofi, OfiOptions, job, options, with_rails};
+use crate::transport::contract::chunks::{Bench, has};
+use crate::transport::contract::{greet, linger, ranks, run};
+use crate::transport::{Span, Transport};
+
+/// Set in a copy of the test, to what it should know.
+const ROLE: &str = "OFI_TEST_ROLE";
+
+/// A copy of the running test in another process, which is killed when this is dropped.
+struct Copy(Child);
+
+impl Copy {
+    /// `wrapper` is a command line that ends where the copy's begins.
+    fn start(wrapper: &[&str], role: &str) -> Self {
+        let child = Command::new(wrapper[0])
+            .args(&wrapper[1..])
+            .arg(std::env::current_exe().unwrap())
+            .args([std::thread::current().name().unwrap(), "--exact", "--nocapture"])
+            .args(["--include-ignored", "--quiet"])
+            .env(ROLE, role)
+            .stdout(Stdio::piped())
+            .spawn();
+        Self(child.unwrap())
+    }
+
+    fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.0), signal).unwrap();
+    }
+}
+
+impl Drop for Copy {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+/// Runs `body` in a fresh process.
+fn alone(wrapper: &[&str], body: impl FnOnce()) {
+    if std::env::var_os(ROLE).is_some() {
+        return body();
+    }
+    let mut copy = Copy::start(&[&["timeout", "120"], wrapper].concat(), "alone");
+    let mut output = String::new();
+    copy.0.stdout.take().unwrap().read_to_string(&mut output).unwrap();
+    assert!(copy.0.wait().unwrap().success() && output.contains("1 passed"), "{output}");
+}
+
+fn ip(arguments: &str) {
+    assert!(Command::new("ip").args(arguments.split(' ')).status().unwrap().success());
+}
+
+fn private_kib() -> u64 {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
+    line.trim_end_matches("kB").trim().parse().unwrap()
+}
+
+fn threads_named(name: &str) -> usize {
+    let tasks = std::fs::read_dir("/proc/self/task").unwrap();
+    let names =
+        tasks.filter_map(|task| std::fs::read_to_string(task.ok()?.path().join("comm")).ok());
+    names.filter(|comm| comm.trim() == name).count()
+}
+
+/// The addresses of this process's listening TCP sockets.
+fn listening() -> Vec<std::net::SocketAddr> {
+    let descriptors = std::fs::read_dir("/proc/self/fd").unwrap();
+    let numbers = descriptors.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    let listeners = numbers.filter_map(|number| {
+        // SAFETY: no thread of this process closes a descriptor meanwhile.
+        let socket = unsafe { std::os::fd::BorrowedFd::borrow_raw(number) };
+        rustix::net::sockopt::socket_acceptconn(socket).ok().filter(|&listens| listens)?;
+        rustix::net::getsockname(socket).ok()?.try_into().ok()
+    });
+    listeners.collect()
+}
+
+#[test]
+fn a_stopped_rank_is_not_lost_and_a_killed_one_is() {
+    let link_timeout = Duration::from_secs(2);
+    if let Ok(role) = std::env::var(ROLE) {
+        let (secret, card) = role.split_once(' ').unwrap();
+        let secret = secret.parse::<u128>().unwrap().to_le_bytes();
+        let mut echo = Ofi::open(OfiOptions { link_timeout, ..options(1, 2, secret) }).unwrap();
+        echo.connect(vec![from_text(card), echo.card()]).unwrap();
+        println!("card {}", to_text(&echo.card()));
+        let mut ranks = ranks(vec![echo]);
+        run(&mut ranks, |ranks| !ranks[0].frames.is_empty());
+        ranks[0].get().send(0, b"awake", &[]);
+        return run(&mut ranks, |ranks| !ranks[0].lost.is_empty());
+    }
+    let secret = fastrand::u128(..);
+    let mut own =
+        Ofi::open(OfiOptions { link_timeout, ..options(0, 2, secret.to_le_bytes()) }).unwrap();
+    let mut copy = Copy::start(&["env"], &format!("{secret} {}", to_text(&own.card())));
+    let mut lines = BufReader::new(copy.0.stdout.take().unwrap()).lines();
+    let card =
+        lines.find_map(|line| Some(from_text(line.unwrap().split_once("card ")?.1))).unwrap();
+    own.connect(vec![own.card(), card]).unwrap();
+    let mut ranks = ranks(vec![own]);
+
+    copy.signal(Signal::STOP);
+    ranks[0].get().send(1, b"wake up", &[]);
+    linger(&mut ranks, link_timeout * 3);
+    assert!(ranks[0].lost.is_empty());
+    copy.signal(Signal::CONT);
+    run(&mut ranks, |ranks| ranks[0].from(1) == [b"awake"]);
+
+    copy.signal(Signal::KILL);
+    ranks[0].rest_until(|rank| !rank.lost.is_empty());
+    assert_eq!(ranks[0].lost[&1], (false, "its process ended without shutting down".into()));
+}
+
+fn to_text(bytes: &[u8]) -> String {
+    bytes.iter().map(u8::to_string).collect::<Vec<_>>().join(",")
+}
+
+fn from_text(text: &str) -> Vec<u8> {
+    text.split(',').map(|byte| byte.parse().unwrap()).collect()
+}
+
+#[test]
+#[ignore = "needs `ip` and the right to make a network namespace"]
+fn a_cut_link_is_noticed_and_chunks_come_back() {
+    alone(&["unshare", "--map-root-user", "--net"], || {
+        ip("link set lo up");
+        let link_timeout = Duration::from_secs(4);
+        let make = |size, _| job(size, |options| Ofi::open(OfiOptions { link_timeout, ..options }));
+        let mut bench = Bench::new(make, 2);
+        bench.warm_up(0, 1);
+        let chunks = bench.transfer(0, 1, 4, 8 << 20);
+        bench.send(&chunks);
+        ip("link set lo down");
+        let start = Instant::now();
+        run(&mut bench.ranks, |ranks| ranks.iter().all(|r| has(r, &chunks) && !r.lost.is_empty()));
+        assert!(start.elapsed() < link_timeout + Duration::from_secs(1), "{:?}", start.elapsed());
+        assert!(bench.ranks[0].lost[&1].1.contains("cannot be reached"));
+    });
+}
+
+#[test]
+fn rails_cost_little_listen_on_loopback_and_leave_nothing_behind() {
+    alone(&[], || {
+        let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
+        super::survey().unwrap();
+        let (memory, open) = (private_kib(), descriptors());
+        for (rails, threads) in [(1, 0), (4, 8)] {
+            let mut bench = Bench::new(with_rails(rails), 2);
+            greet(&mut bench.ranks, 0, 1);
+            bench.warm_up(0, 1);
+            bench.warm_up(1, 0);
+            assert_eq!(threads_named("rankwire-rail"), threads);
+            assert_eq!(threads_named("rankwire-watch"), 2);
+            assert!(private_kib() - memory < 24 << 10, "{} KiB", private_kib() - memory);
+            let addresses = listening();
+            assert_eq!(addresses.len(), 2 * (2 + rails as usize));
+            assert!(addresses.iter().all(|address| address.ip().is_loopback()));
+        }
+        assert_eq!(descriptors(), open);
+    });
+}
+
+#[test]
+fn an_idle_peer_costs_little() {
+    alone(&[], || {
+        const SIZE: usize = 20_000;
+        let _first = with_rails(1)(2, Span::default());
+        let before = private_kib();
+        let mut transport = Ofi::open(options(0, SIZE, [0; 16])).unwrap();
+        transport.connect(vec![transport.card(); SIZE]).unwrap();
+        assert!(private_kib() - before < SIZE as u64, "{} KiB", private_kib() - before);
+    });
+}
+
+#[test]
+fn libfabrics_own_settings_are_honoured_and_left_alone() {
+    alone(&["env", "FI_PROVIDER=udp,ofi_rxd", "FI_TCP_MAX_RX_SIZE=4096"], || {
+        let providers = super::survey().unwrap().providers;
+        assert!(providers.iter().map(|(name, _)| name).eq(["udp;ofi_rxd"]), "{providers:?}");
+        let error =
+            Ofi::open(OfiOptions { provider: Some("tcp".into()), ..options(0, 1, [0; 16]) });
+        assert!(error.err().unwrap().to_string().contains("FI_PROVIDER=udp,ofi_rxd"));
+        assert_eq!(std::env::var("FI_TCP_MAX_RX_SIZE").unwrap(), "4096");
+    });
+}

@@ -1,0 +1,127 @@
+//! What does not come from a sound rank of the job.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::time::Duration;
+
+use super::super::domain::Domain;
+use super::super::nic::Nic;
+use super::super::sys::Library;
+use super::super::wire::{self, Header, Kind};
+use super::{Ofi, OfiOptions, job, options, plain};
+use crate::transport::Transport;
+use crate::transport::contract::{Rank, greet, linger, ranks, run};
+
+/// Sends short messages to rank 0 from an endpoint of its own, which is returned.
+fn inject(ranks: &mut [Rank<Ofi>], messages: &[Vec<u8>]) -> Domain {
+    let card = ranks[0].get().card.clone();
+    let nics = Nic::all(Library::get().unwrap()).unwrap();
+    let same =
+        |nic: &&Nic| nic.name.provider == card.provider && nic.name.ip == Some(card.watch.ip());
+    let mut domain = Domain::open(nics.iter().find(same).unwrap(), 1).unwrap();
+    let (endpoint, to) = (domain.open_endpoint().unwrap(), domain.insert(&card.address).unwrap());
+    for (tag, message) in (0..).zip(messages) {
+        run(ranks, |_| {
+            domain.read(&mut Vec::new()).unwrap();
+            domain.inject(endpoint, message, to, tag).unwrap()
+        });
+    }
+    domain
+}
+
+fn packet(header: Header, kind: Kind, record: &[u8]) -> Vec<u8> {
+    let mut packet = Vec::new();
+    header.write(&mut packet);
+    wire::write_record(&mut packet, kind, record, &[]);
+    packet
+}
+
+/// The header of the first packet from rank 1 to rank 0.
+fn first_header(ranks: &mut [Rank<Ofi>]) -> Header {
+    Header { proof: ranks[0].get().keys.proof(1, 0), source: 1, sequence: 0 }
+}
+
+#[test]
+fn packets_without_proof_are_dropped() {
+    let mut ranks = ranks(plain(3));
+    let good = first_header(&mut ranks);
+    let bad = [
+        Header { proof: good.proof ^ 1, ..good },
+        Header { source: 2, ..good },
+        Header { source: u32::MAX, ..good },
+    ];
+    let mut messages = bad.map(|header| packet(header, Kind::Frame, b"bad")).to_vec();
+    messages.extend([vec![], vec![1; 23], packet(good, Kind::Frame, b"good")]);
+    let _sender = inject(&mut ranks, &messages);
+    run(&mut ranks, |ranks| !ranks[0].frames.is_empty());
+    assert_eq!(ranks[0].frames, [(1, b"good".to_vec())]);
+    greet(&mut ranks, 2, 0);
+    assert!(ranks[0].lost.is_empty());
+}
+
+#[test]
+fn a_peer_that_sends_nonsense_is_lost() {
+    let cases: [fn(Header) -> Vec<u8>; 4] = [
+        |header| packet(header, Kind::Frame, b"cut short")[..30].to_vec(),
+        |header| packet(header, Kind::Frame, &[]),
+        |header| packet(header, Kind::Rail, &[9; 17]),
+        |header| packet(header, Kind::Rail, &[0; 3]),
+    ];
+    for case in cases {
+        let mut ranks = ranks(plain(2));
+        let message = case(first_header(&mut ranks));
+        let _sender = inject(&mut ranks, &[message]);
+        run(&mut ranks, |ranks| ranks.iter().all(|rank| rank.lost.len() == 1));
+        assert!(ranks[0].lost[&1].1.contains("malformed") && ranks[0].frames.is_empty());
+    }
+}
+
+#[test]
+fn a_packet_that_vanishes_loses_the_peer() {
+    let link_timeout = Duration::from_secs(2);
+    let mut ranks = ranks(job(2, |options| Ofi::open(OfiOptions { link_timeout, ..options })));
+    let second = Header { sequence: 1, ..first_header(&mut ranks) };
+    let _sender = inject(&mut ranks, &[packet(second, Kind::Frame, b"early")]);
+    run(&mut ranks, |ranks| !ranks[0].lost.is_empty());
+    assert!(ranks[0].lost[&1].1.contains("lost on the way") && ranks[0].frames.is_empty());
+}
+
+#[test]
+fn one_empty_packet_follows_a_burst() {
+    let mut ranks = ranks(plain(2));
+    ranks[0].get().send(1, b"burst", &[]);
+    run(&mut ranks, |ranks| ranks[1].get().packets.counts(0).1 == 2);
+    linger(&mut ranks, Duration::from_millis(2500));
+    assert_eq!(ranks[0].get().packets.counts(1).0, 2);
+    assert_eq!(ranks[1].from(0), [b"burst"]);
+}
+
+#[test]
+fn a_rank_of_another_job_is_not_heard() {
+    let mut transports = plain(2);
+    let mut outsider = Ofi::open(options(1, 2, [7; 16])).unwrap();
+    outsider.connect(vec![transports[0].card(), outsider.card()]).unwrap();
+    outsider.send(0, b"let me in", &[]);
+    transports.push(outsider);
+    let mut ranks = ranks(transports);
+    run(&mut ranks, |ranks| ranks[2].lost.contains_key(&0));
+    greet(&mut ranks, 1, 0);
+    assert!(ranks[0].frames.is_empty() && ranks[0].lost.is_empty());
+}
+
+#[test]
+fn the_watch_hangs_up_on_strangers() {
+    let mut ranks = ranks(plain(2));
+    let address = ranks[0].get().card.watch;
+    let mut callers: Vec<_> = (0..70).map(|_| TcpStream::connect(address).unwrap()).collect();
+    // The first is silent and is pushed out. The last claims to be rank 1.
+    callers[69].write_all(&[&[0; 16][..], &1_u32.to_le_bytes()].concat()).unwrap();
+    for place in [0, 69] {
+        callers[place].set_read_timeout(Some(Duration::from_secs(30))).unwrap();
+        assert_eq!(callers[place].read(&mut [0]).unwrap(), 0);
+    }
+    drop(callers);
+    greet(&mut ranks, 1, 0);
+    linger(&mut ranks, Duration::from_millis(100));
+    assert!(ranks[0].lost.is_empty());
+}
