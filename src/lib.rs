@@ -12,6 +12,8 @@ pub mod testing;
 mod topology;
 mod transport;
 
+#[cfg(fuzzing)]
+pub use boot::fuzz::fuzz_boot;
 pub use boot::{Exchange, JobId, Rendezvous};
 pub use config::{Config, Origin, Profile, Setting, TransportChoice, parse_duration, parse_size};
 pub use error::{Error, ErrorKind, Result};

@@ -192,6 +192,7 @@ impl Exchange for Alone {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::boot::tests::{PATIENCE, gather_and_check};
 
     const TORCH: &str = "RANK=1 WORLD_SIZE=4 MASTER_PORT=29500";
 
@@ -246,6 +247,29 @@ mod tests {
             place(&format!("{remote} RANKWIRE_PORT=7")),
             Place::Agreed("node0".to_owned(), 7)
         );
+    }
+
+    #[test]
+    fn ranks_meet_by_torch_variables_whoever_comes_first() {
+        // Holding the port, as torch's store would, also keeps the local socket's name unique.
+        let store = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let port = store.local_addr().unwrap().port();
+        std::thread::scope(|scope| {
+            for rank in [2, 0, 1] {
+                let variables =
+                    format!("RANK={rank} WORLD_SIZE=3 MASTER_ADDR=localhost MASTER_PORT={port}");
+                let launcher = detect(&variables).unwrap();
+                scope.spawn(move || {
+                    gather_and_check(&mut *launcher.join(PATIENCE).unwrap(), &[1, 900])
+                });
+                std::thread::sleep(Duration::from_millis(20));
+            }
+        });
+        let alone =
+            detect(&format!("RANK=1 WORLD_SIZE=2 MASTER_ADDR=localhost MASTER_PORT={port}"));
+        let error =
+            alone.unwrap().join(PATIENCE).unwrap().allgather(b"", Duration::from_millis(20));
+        assert!(error.unwrap_err().to_string().starts_with("rank 0 (at the socket"));
     }
 
     #[test]

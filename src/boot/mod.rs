@@ -1,6 +1,8 @@
 //! How the ranks of a job find each other.
 
 mod detect;
+#[cfg(fuzzing)]
+pub(crate) mod fuzz;
 pub(crate) mod line;
 mod pmi;
 #[cfg(test)]

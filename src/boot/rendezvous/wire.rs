@@ -22,7 +22,7 @@ pub(super) type Nonce = [u8; 16];
 pub(super) type Proof = [u8; 32];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Frame {
+pub(crate) enum Frame {
     Challenge(Nonce),
     Hello {
         rank: u32,
@@ -46,7 +46,7 @@ pub(super) fn sign(secret: &[u8], role: &str, rank: u32, nonces: [&Nonce; 2]) ->
 }
 
 impl Frame {
-    pub(super) fn encode(&self) -> Vec<u8> {
+    pub(crate) fn encode(&self) -> Vec<u8> {
         let (kind, body) = match self {
             Self::Challenge(nonce) => (0, nonce.to_vec()),
             Self::Hello { rank, size, nonce, proof } => {
@@ -61,7 +61,7 @@ impl Frame {
     }
 
     /// The frame at the start of `bytes` and its length, or `None` if more bytes are needed.
-    pub(super) fn decode(bytes: &[u8], limit: usize) -> io::Result<Option<(Self, usize)>> {
+    pub(crate) fn decode(bytes: &[u8], limit: usize) -> io::Result<Option<(Self, usize)>> {
         let Some((&[m0, m1, m2, kind, length @ ..], rest)) = bytes.split_first_chunk::<HEADER>()
         else {
             return Ok(None);
