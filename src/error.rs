@@ -48,6 +48,8 @@ pub enum ErrorKind {
     ShutDown,
     /// The operating system refused a call.
     System,
+    /// The program's own, from [`Error::other`].
+    Other,
 }
 
 /// What went wrong, with whom, and the way out where there is one. Cheap to clone.
@@ -83,6 +85,11 @@ impl Error {
     pub(crate) fn with_status(mut self, status: Status) -> Self {
         Arc::make_mut(&mut self.0).status = Some(status);
         self
+    }
+
+    /// Wraps an error of the program's own, to return it from a [`scope`](crate::Comm::scope).
+    pub fn other(cause: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Other, cause.to_string())
     }
 
     /// The class of the error.

@@ -141,6 +141,6 @@ impl fmt::Debug for Layout {
     }
 }
 
-fn invalid(problem: impl fmt::Display) -> Error {
+pub(crate) fn invalid(problem: impl fmt::Display) -> Error {
     Error::new(ErrorKind::InvalidLayout, format!("invalid layout: {problem}"))
 }

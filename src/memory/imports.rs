@@ -1,0 +1,118 @@
+//! The peers' device allocations that are mapped here.
+//!
+//! Mapping takes about half a millisecond, so a mapping is kept. CUDA does not define freeing an
+//! allocation that another process has mapped. This relies on what drivers do: the memory lives on
+//! until the last mapping closes. No stale mapping is ever used, because allocations are named by
+//! ids that never return, and idle ones are closed so that the memory does come back.
+
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
+use super::accelerator::{Device, Export};
+use super::region::{DeviceIndex, Mapping};
+use crate::Result;
+use crate::transport::{Peer, Span};
+
+const IDLE_LIMIT: Duration = Duration::from_secs(5);
+const MAX_ENTRIES: usize = 4096;
+
+type Name = (DeviceIndex, Peer, u64);
+
+struct Entry {
+    name: Name,
+    device: Device,
+    here: Span,
+    there: Span,
+    users: usize,
+    used: Instant,
+}
+
+pub(super) struct Imports {
+    entries: Slab<Entry>,
+    by_name: FxHashMap<Name, usize>,
+    bytes: u64,
+    limit: u64,
+}
+
+impl Imports {
+    pub fn new(limit: u64) -> Self {
+        Self { entries: Slab::new(), by_name: FxHashMap::default(), bytes: 0, limit }
+    }
+
+    /// `may_close` is false while a stream is parked, because closing waits for every stream.
+    pub fn open(
+        &mut self,
+        device: (DeviceIndex, &Device),
+        peer: Peer,
+        export: &Export,
+        may_close: bool,
+    ) -> Result<Mapping> {
+        let name = (device.0, peer, export.id);
+        let key = match self.by_name.get(&name) {
+            Some(&key) => key,
+            None => {
+                if may_close {
+                    self.make_room(peer, export.span);
+                }
+                let here = device.1.import(export)?;
+                self.bytes += here.len;
+                let entry = Entry {
+                    name,
+                    device: device.1.clone(),
+                    here,
+                    there: export.span,
+                    users: 0,
+                    used: Instant::now(),
+                };
+                *self.by_name.entry(name).or_insert(self.entries.insert(entry))
+            }
+        };
+        self.entries[key].users += 1;
+        Ok(Mapping { key, span: self.entries[key].here })
+    }
+
+    pub fn release(&mut self, mapping: Mapping) {
+        let entry = &mut self.entries[mapping.key];
+        entry.users -= 1;
+        entry.used = Instant::now();
+    }
+
+    pub fn close_idle(&mut self) {
+        self.close_where(|entry| entry.users == 0 && entry.used.elapsed() > IDLE_LIMIT);
+    }
+
+    /// Closes everything, when no copy is pending.
+    pub fn close_all(&mut self) {
+        self.close_where(|_| true);
+    }
+
+    fn make_room(&mut self, peer: Peer, new: Span) {
+        // Whatever the peer had at these addresses before, it has freed.
+        let overlaps = |old: Span| {
+            old.address.wrapping_sub(new.address) < new.len
+                || new.address.wrapping_sub(old.address) < old.len
+        };
+        self.close_where(|entry| entry.users == 0 && entry.name.1 == peer && overlaps(entry.there));
+        while self.bytes.saturating_add(new.len) > self.limit || self.entries.len() >= MAX_ENTRIES {
+            let idle = self.entries.iter().filter(|(_, entry)| entry.users == 0);
+            let Some((oldest, _)) = idle.min_by_key(|(_, entry)| entry.used) else { return };
+            self.close(oldest);
+        }
+    }
+
+    fn close_where(&mut self, stale: impl Fn(&Entry) -> bool) {
+        let keys: Vec<_> =
+            self.entries.iter().filter(|(_, entry)| stale(entry)).map(|(key, _)| key).collect();
+        keys.into_iter().for_each(|key| self.close(key));
+    }
+
+    fn close(&mut self, key: usize) {
+        let entry = self.entries.remove(key);
+        self.by_name.remove(&entry.name);
+        self.bytes -= entry.here.len;
+        // SAFETY: it came from `import`, and a mapping is released only after its copy has ended.
+        unsafe { entry.device.close_import(entry.here) };
+    }
+}

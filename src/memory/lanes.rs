@@ -1,0 +1,116 @@
+//! The streams on which rankwire copies, and the copies pending on them.
+
+use std::collections::VecDeque;
+
+use super::accelerator::{Device, End, Mark, StreamId};
+use crate::transport::Token;
+use crate::{Error, Result};
+
+/// Each direction has its own stream, because the hardware runs them side by side.
+#[derive(Clone, Copy)]
+pub(super) enum Lane {
+    ToHost,
+    FromHost,
+    OnDevice,
+}
+
+struct Queue {
+    stream: StreamId,
+    /// No token means that later copies rest on the work before the mark.
+    pending: VecDeque<(Mark, Option<Token>, Result<()>)>,
+}
+
+pub(super) struct Lanes {
+    pub device: Device,
+    queues: Vec<Queue>,
+    /// Copies that ended without a mark.
+    stillborn: Vec<(Token, Result<()>)>,
+    /// An error that no single copy can be blamed for. It fails all that follow.
+    fault: Option<Error>,
+}
+
+impl Lanes {
+    pub fn new(device: Device) -> Result<Self> {
+        let mut lanes = Self { device, queues: Vec::new(), stillborn: Vec::new(), fault: None };
+        for _ in [Lane::ToHost, Lane::FromHost, Lane::OnDevice] {
+            lanes.queues.push(Queue {
+                stream: lanes.device.create_stream(true)?,
+                pending: VecDeque::new(),
+            });
+        }
+        Ok(lanes)
+    }
+
+    pub fn stream(&self, lane: Lane) -> StreamId {
+        self.queues[lane as usize].stream
+    }
+
+    /// Queues a copy.
+    ///
+    /// # Safety
+    /// As for [`Accelerator::copy`](super::accelerator::Accelerator::copy).
+    pub unsafe fn copy(&self, lane: Lane, to: End<'_>, from: End<'_>, len: u64) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.device.copy(self.stream(lane), to, from, len) }
+    }
+
+    /// Has `token` reported, with `queued` or a later error, once the lane's present work is over.
+    pub fn report(&mut self, lane: Lane, token: Token, queued: Result<()>) {
+        let queue = &mut self.queues[lane as usize];
+        match self.device.mark(queue.stream) {
+            Ok(mark) => queue.pending.push_back((mark, Some(token), queued)),
+            Err(error) => {
+                // Whatever this returns, nothing runs on the stream afterwards.
+                drop(self.device.synchronize(queue.stream));
+                self.stillborn.push((token, queued.and(Err(error))));
+            }
+        }
+    }
+
+    /// Makes later work on `lane` wait for the present work of `other`.
+    pub fn order(&mut self, lane: Lane, other: Lane) -> Result<()> {
+        let mark = self.device.mark(self.stream(other))?;
+        let ordered = self.device.follow(self.stream(lane), &mark);
+        self.queues[other as usize].pending.push_back((mark, None, Ok(())));
+        ordered
+    }
+
+    /// Fails every copy from now on.
+    pub fn condemn(&mut self, error: Error) {
+        self.fault.get_or_insert(error);
+    }
+
+    pub fn poll(&mut self, ended: &mut Vec<(Token, Result<()>)>) {
+        let first = ended.len();
+        ended.append(&mut self.stillborn);
+        // The device lane comes last: if a copy above rested on it, its verdict is in by then.
+        for queue in &mut self.queues {
+            while let Some((mark, ..)) = queue.pending.front() {
+                let passed = self.device.has_passed(mark);
+                let Some((mark, token, queued)) =
+                    queue.pending.pop_front_if(|_| !matches!(passed, Ok(false)))
+                else {
+                    break;
+                };
+                self.device.recycle(mark);
+                match (token, queued.and(passed.map(drop))) {
+                    (Some(token), outcome) => ended.push((token, outcome)),
+                    (None, outcome) => self.fault = self.fault.take().or(outcome.err()),
+                }
+            }
+        }
+        if let Some(fault) = &self.fault {
+            ended[first..].iter_mut().for_each(|(_, outcome)| *outcome = Err(fault.clone()));
+        }
+    }
+}
+
+impl Drop for Lanes {
+    fn drop(&mut self) {
+        for queue in self.queues.drain(..) {
+            drop(self.device.synchronize(queue.stream));
+            queue.pending.into_iter().for_each(|(mark, ..)| self.device.recycle(mark));
+            self.device.destroy_stream(queue.stream);
+        }
+    }
+}
