@@ -7,6 +7,7 @@
 #[cfg(test)]
 mod contract;
 pub(crate) mod ofi;
+pub(crate) mod shm;
 
 use std::ops::Range;
 use std::os::fd::RawFd;
