@@ -1,0 +1,199 @@
+//! Chooses a transfer's path, chunk size and depth. The defaults come from `rankwire tune`.
+
+use super::wire::{Detour, Offer, Route, Traits};
+use super::{Proto, RECV_POOL, RequestId, Violation};
+use crate::Path;
+use crate::memory::accelerator::Export;
+use crate::memory::region::{Memory, Region};
+use crate::transport::{Peer, Reach, Transport};
+
+const KIB: u64 = 1 << 10;
+const MIB: u64 = 1 << 20;
+
+pub(super) const MIN_CHUNK: u64 = 512;
+pub(super) const MAX_CHUNK: u64 = 1 << 30;
+
+/// Two processes on one GPU pay two context switches for a trip through the device ring, so below
+/// this length the host ring is faster. Between two GPUs there is no such cost.
+const RING_FROM_SHARED_GPU: u64 = 8 * MIB;
+const RING_FROM: u64 = 64 * KIB;
+
+/// What a host sender keeps in flight to one peer. More would only push the chunks out of the cache.
+pub(super) const HOST_WINDOW: u64 = 2 * MIB;
+
+pub(super) fn eager_limit(network: bool) -> u64 {
+    if network { 32 * KIB } else { 8 * KIB }
+}
+
+/// Whether the network can use `region` in place.
+pub(super) fn is_unstaged(reach: Reach, region: &Region) -> bool {
+    matches!(reach, Reach::Network { direct: true, .. })
+        && region.device.is_none()
+        && region.layout.is_none()
+}
+
+/// Cuts a message into about `parts`, within bounds.
+fn cut(len: u64, parts: u64, least: u64, most: u64) -> u64 {
+    len.div_ceil(parts).next_power_of_two().clamp(least, most)
+}
+
+fn default_chunk(path: Path, device_ends: usize, rails: u64, len: u64) -> u64 {
+    match (path, device_ends) {
+        (Path::CudaRing, _) => 32 * MIB,
+        (Path::OfiDirect, _) if rails == 1 => 8 * MIB,
+        (Path::OfiDirect | Path::OfiPipeline, _) => cut(len, 2 * rails.max(2), 128 * KIB, MIB),
+        (_, 0) => cut(len, 8, 16 * KIB, 256 * KIB),
+        (_, 1) => cut(len, 8, 128 * KIB, 512 * KIB),
+        _ => cut(len, 4, MIB, 4 * MIB),
+    }
+}
+
+pub(super) struct Choice {
+    pub route: Route,
+    pub detour: Option<Detour>,
+    /// The receive buffer's allocation, for a push by another process.
+    pub export: Option<Export>,
+}
+
+impl<N: Transport, M: Memory> Proto<N, M> {
+    pub(super) fn choose(
+        &mut self,
+        peer: Peer,
+        offer: &Offer,
+        region: &Region,
+        len: u64,
+    ) -> Choice {
+        let plain = |route, detour| Choice { route, detour, export: None };
+        if self.link(peer).is_network() {
+            return plain(Route::Network, None);
+        }
+        let (Some(here), Some(there)) = (region.device, offer.device) else {
+            return plain(Route::Staged, None);
+        };
+        if peer == self.rank {
+            let source = self.requests.get(RequestId(offer.send)).and_then(|it| it.region.device);
+            return plain(if source == Some(here) { Route::Push } else { Route::Staged }, None);
+        }
+        if self.link(peer).ipc_fault.is_some() {
+            return plain(Route::Staged, Some(Detour::Broken));
+        }
+        if !self.settings.ipc || !offer.traits.contains(Traits::IPC) {
+            return plain(Route::Staged, Some(Detour::TurnedOff));
+        }
+        if !self.memory.reaches(here, &there) {
+            return plain(Route::Staged, Some(Detour::Unreachable));
+        }
+        // On a shared GPU the lower rank copies in both directions, which spares a context switch.
+        let shared_gpu = self.memory.uuid(here) == there;
+        let can_pull = offer.traits.contains(Traits::EXPORTABLE);
+        if can_pull && shared_gpu && self.rank < peer {
+            return plain(Route::Pull, None);
+        }
+        match self.export(region) {
+            Ok(export) => Choice { route: Route::Push, detour: None, export: Some(export) },
+            Err(_) if can_pull => plain(Route::Pull, None),
+            Err(_) => {
+                let worthwhile = len >= if shared_gpu { RING_FROM_SHARED_GPU } else { RING_FROM };
+                plain(
+                    if worthwhile { Route::Ring } else { Route::Staged },
+                    Some(Detour::NotExportable),
+                )
+            }
+        }
+    }
+
+    /// The name of a route. `unstaged` is whether neither end stages.
+    pub(super) fn path(&self, peer: Peer, route: Route, unstaged: bool) -> Path {
+        match route {
+            _ if peer == self.rank => Path::Own,
+            Route::Staged => Path::ShmPipeline,
+            Route::Ring => Path::CudaRing,
+            Route::Push | Route::Pull => Path::CudaIpc,
+            Route::Network if unstaged => Path::OfiDirect,
+            Route::Network => Path::OfiPipeline,
+        }
+    }
+
+    /// The path to `peer` that works for any memory.
+    pub(super) fn staged_path(&mut self, peer: Peer) -> Path {
+        let route = if self.link(peer).is_network() { Route::Network } else { Route::Staged };
+        self.path(peer, route, false)
+    }
+
+    /// The receiver's setting wins, then the sender's, then the default; both pools bound it.
+    pub(super) fn chunk_size(
+        &mut self,
+        peer: Peer,
+        path: Path,
+        offer: &Offer,
+        region: &Region,
+        window: u64,
+    ) -> u64 {
+        let len = offer.len.min(region.len);
+        let device_ends =
+            usize::from(region.device.is_some()) + usize::from(offer.device.is_some());
+        let (most, rails) = match self.link(peer).reach {
+            _ if path == Path::CudaRing => (window / 4, 1),
+            Reach::Shared { .. } => (offer.max_chunk.into(), 1),
+            Reach::Network { max_chunk, rails, .. } => {
+                let pools = self.pools[&RECV_POOL].largest_slot().min(offer.max_chunk.into());
+                (max_chunk.min(pools), rails.into())
+            }
+        };
+        let theirs =
+            Some(offer.wish.into()).filter(|&wish| wish > 0 && path == self.staged_path(peer));
+        let wish = self.settings.chunk_size(path, device_ends > 0, len).or(theirs);
+        let chunk = wish.unwrap_or_else(|| default_chunk(path, device_ends, rails, len));
+        chunk.min(most.min(MAX_CHUNK) / MIN_CHUNK * MIN_CHUNK).max(MIN_CHUNK)
+    }
+
+    pub(super) fn depth(&mut self, peer: Peer, path: Path, device: bool) -> u32 {
+        self.settings.depth(path, device).unwrap_or(match self.link(peer).reach {
+            Reach::Network { rails, .. } => 4 * rails.max(2),
+            Reach::Shared { .. } => 8,
+        })
+    }
+
+    /// Checks that the sender can do what the receiver chose, and gives the chunk size.
+    pub(super) fn check_terms(
+        &mut self,
+        peer: Peer,
+        offer: &Offer,
+        region: &Region,
+        route: Route,
+        chunk: u64,
+    ) -> Result<u64, Violation> {
+        let most = match (route, self.link(peer).reach, region.device) {
+            (Route::Network, Reach::Network { max_chunk, .. }, _) => {
+                max_chunk.min(offer.max_chunk.into())
+            }
+            (Route::Staged, Reach::Shared { .. }, _) => offer.max_chunk.into(),
+            (Route::Push | Route::Pull, Reach::Shared { .. }, Some(_)) => MAX_CHUNK,
+            (Route::Ring, Reach::Shared { .. }, Some(device)) => {
+                self.pools.get(&Self::ring_pool(device)).map_or(0, |pool| pool.largest_slot())
+            }
+            _ => 0,
+        };
+        (MIN_CHUNK..=most).contains(&chunk).then_some(chunk).ok_or("an accept on impossible terms")
+    }
+
+    pub(super) fn note_detour(&mut self, peer: Peer, path: Path, detour: Detour, region: &Region) {
+        let what = match path {
+            Path::CudaRing => "cuda-ring in place of cuda-ipc",
+            _ => "shm-pipeline in place of cuda-ipc",
+        };
+        let fault = self.link(peer).ipc_fault.clone();
+        let why = match detour {
+            Detour::TurnedOff | Detour::Broken if fault.is_some() => {
+                fault.as_deref().unwrap_or_default()
+            }
+            Detour::TurnedOff => "RANKWIRE_IPC is off at one end",
+            Detour::Broken => "the peer could not share device memory",
+            Detour::Unreachable => "the two devices cannot reach each other's memory",
+            Detour::NotExportable => {
+                self.export(region).err().unwrap_or("neither buffer can be exported")
+            }
+        };
+        self.recorder.fallback(what, why);
+    }
+}
