@@ -1,0 +1,313 @@
+//! The communicator and its blocking calls.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::group::Group;
+use super::{Buffer, BufferMut};
+use crate::boot::supervisor;
+use crate::engine::{Action, Engine, Storage};
+use crate::proto::{ANY, Delivery, Envelope};
+use crate::{Config, Error, ErrorKind, Exchange, MAX_TAG, Path, Result, Stats, Status};
+
+/// Whom a receive listens to. A plain rank converts into it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    /// Any member of the communicator.
+    Any,
+    /// This rank of the communicator.
+    Rank(usize),
+}
+
+impl From<usize> for Source {
+    fn from(rank: usize) -> Self {
+        Self::Rank(rank)
+    }
+}
+
+/// Which tags a receive takes. A plain tag converts into it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tag {
+    /// Any tag.
+    Any,
+    /// This tag.
+    Is(u32),
+}
+
+impl From<u32> for Tag {
+    fn from(tag: u32) -> Self {
+        Self::Is(tag)
+    }
+}
+
+/// Joins the job that this process was started in, and gives the communicator of all its ranks.
+/// With no launcher this is rank 0 of 1. [`Config`] changes settings from code.
+///
+/// # Errors
+/// [`InvalidSetting`](ErrorKind::InvalidSetting), [`Unavailable`](ErrorKind::Unavailable) or
+/// [`Startup`](ErrorKind::Startup), naming the cause.
+pub fn init() -> Result<Comm> {
+    Config::new().init()
+}
+
+impl Config {
+    /// Like [`init`], with these settings.
+    ///
+    /// # Errors
+    /// As for [`init`].
+    pub fn init(&self) -> Result<Comm> {
+        Engine::start(self, None).map(|engine| Comm(Arc::new(Group::world(engine))))
+    }
+
+    /// Forms a world of its own with the ranks that `exchange` reaches. A process may be in several.
+    ///
+    /// # Errors
+    /// As for [`init`].
+    pub fn init_with(&self, exchange: impl Exchange + 'static) -> Result<Comm> {
+        Engine::start(self, Some(Box::new(exchange)))
+            .map(|engine| Comm(Arc::new(Group::world(engine))))
+    }
+}
+
+/// A set of ranks that exchange messages. Clones are the same communicator, and any thread may call.
+///
+/// Messages from one sender match in the order sent, and receives in the order posted. Every call
+/// that involves a peer can fail with [`PeerLost`](ErrorKind::PeerLost),
+/// [`PeerLeft`](ErrorKind::PeerLeft) or [`PeerFailed`](ErrorKind::PeerFailed), and every call with a
+/// device buffer with [`Device`](ErrorKind::Device). After an error a receive buffer's contents are
+/// arbitrary, unless it is [`Truncated`](ErrorKind::Truncated).
+///
+/// The rank shuts down when its last communicator and request are dropped, or at [`shutdown`](Self::shutdown).
+#[derive(Clone)]
+pub struct Comm(pub(super) Arc<Group>);
+
+impl Comm {
+    /// This process's rank in the communicator.
+    pub fn rank(&self) -> usize {
+        self.0.rank
+    }
+
+    /// The number of ranks in the communicator.
+    pub fn size(&self) -> usize {
+        self.0.members.len()
+    }
+
+    /// This process's place among the world's ranks on its machine, to pick a GPU by.
+    pub fn local_rank(&self) -> usize {
+        self.engine().neighbourhood.local_rank
+    }
+
+    /// The world rank of `rank`, if it is in the communicator.
+    pub fn world_rank(&self, rank: usize) -> Option<usize> {
+        self.0.members.get(rank).map(|&peer| peer as usize)
+    }
+
+    /// A number that `rank` has in common with exactly those ranks that it shares memory with.
+    pub fn node_of(&self, rank: usize) -> Option<usize> {
+        Some(self.engine().neighbourhood.nodes[self.world_rank(rank)?] as usize)
+    }
+
+    /// Sends `buffer` to rank `to`, and returns when the buffer may be used again. Only a small
+    /// message can return before its receive is posted, and no program should count on that.
+    ///
+    /// # Errors
+    /// [`InvalidRank`](ErrorKind::InvalidRank), [`InvalidTag`](ErrorKind::InvalidTag), or as [`Comm`] says.
+    #[inline]
+    pub fn send(&self, buffer: impl Buffer, to: usize, tag: u32) -> Result<()> {
+        let (envelope, storage) = (self.address(to, tag)?, buffer.describe()?);
+        if self.send_at_once(envelope, &storage).is_some() {
+            return Ok(());
+        }
+        // SAFETY: `buffer` lives until this returns.
+        unsafe { self.complete("send", Action::Send(envelope), storage) }.map(drop)
+    }
+
+    /// Like [`send`](Self::send), but returns only after a receive has matched the message.
+    ///
+    /// # Errors
+    /// As for [`send`](Self::send).
+    pub fn ssend(&self, buffer: impl Buffer, to: usize, tag: u32) -> Result<()> {
+        // SAFETY: `buffer` lives until this returns.
+        unsafe {
+            self.complete("ssend", Action::SyncSend(self.address(to, tag)?), buffer.describe()?)
+        }
+        .map(drop)
+    }
+
+    /// Receives the oldest message that fits `from` and `tag` into the start of `buffer`.
+    ///
+    /// # Errors
+    /// [`Truncated`](ErrorKind::Truncated) if the message is longer than the buffer, which then
+    /// holds its first part; otherwise as for [`send`](Self::send).
+    #[inline]
+    pub fn recv(
+        &self,
+        mut buffer: impl BufferMut,
+        from: impl Into<Source>,
+        tag: impl Into<Tag>,
+    ) -> Result<Status> {
+        let pattern = self.pattern(from.into(), tag.into())?;
+        // SAFETY: `buffer` lives, unused, until this returns.
+        unsafe { self.complete("recv", Action::Recv(pattern), buffer.describe_mut()?) }
+    }
+
+    /// Sends and receives at the same time, so that a ring of such calls cannot deadlock. Gives the
+    /// status of the receive.
+    ///
+    /// # Errors
+    /// As for [`recv`](Self::recv).
+    pub fn sendrecv(
+        &self,
+        send: impl Buffer,
+        to: usize,
+        send_tag: u32,
+        recv: impl BufferMut,
+        from: impl Into<Source>,
+        recv_tag: impl Into<Tag>,
+    ) -> Result<Status> {
+        // Neither half may start if the other is refused.
+        self.address(to, send_tag)?;
+        send.describe()?;
+        let (from, recv_tag) = (from.into(), recv_tag.into());
+        let mut recv = recv;
+        self.pattern(from, recv_tag)?;
+        recv.describe_mut()?;
+        self.scope(|scope| {
+            let receiving = scope.irecv(&mut recv, from, recv_tag);
+            let sent = scope.isend(&send, to, send_tag).wait();
+            if sent.is_err() {
+                receiving.cancel();
+            }
+            Ok(sent.and(receiving.wait()))
+        })?
+    }
+
+    /// The rank's counters, over all its communicators.
+    pub fn stats(&self) -> Stats {
+        self.engine().lock().proto.stats()
+    }
+
+    /// Shuts this rank down, for all its communicators. Receives that have not matched end with
+    /// [`ShutDown`](ErrorKind::ShutDown), as later calls do. It waits until each send that is still
+    /// open has been received or its receiver has gone, and for no other rank.
+    ///
+    /// # Errors
+    /// [`Leftovers`](ErrorKind::Leftovers) if a message that arrived was never received, or a send
+    /// that nobody waited for failed.
+    pub fn shutdown(self) -> Result<()> {
+        self.engine().shutdown(false)
+    }
+
+    #[inline]
+    pub(super) fn engine(&self) -> &Engine {
+        &self.0.engine
+    }
+
+    #[inline]
+    pub(super) fn address(&self, rank: usize, tag: u32) -> Result<Envelope> {
+        self.pattern(Source::Rank(rank), Tag::Is(tag))
+    }
+
+    #[inline]
+    pub(super) fn pattern(&self, source: Source, tag: Tag) -> Result<Envelope> {
+        let tag = match tag {
+            Tag::Any => ANY,
+            Tag::Is(tag @ 0..=MAX_TAG) => tag,
+            Tag::Is(tag) => {
+                return Err(Error::new(
+                    ErrorKind::InvalidTag,
+                    format!("tag {tag} is above the highest, {MAX_TAG}"),
+                ));
+            }
+        };
+        let peer = match source {
+            Source::Rank(rank) => {
+                *self.0.members.get(rank).ok_or_else(|| self.no_such_rank(rank))?
+            }
+            Source::Any => {
+                self.0.listen();
+                ANY
+            }
+        };
+        Ok(Envelope { context: self.0.context, peer, tag })
+    }
+
+    #[cold]
+    pub(super) fn no_such_rank(&self, rank: usize) -> Error {
+        let size = self.size();
+        let hint = if size == 1 && self.0.context == 0 {
+            "; start more with `rankwire run -n N`"
+        } else {
+            ""
+        };
+        Error::new(
+            ErrorKind::InvalidRank,
+            format!("there is no rank {rank}: the ranks are 0 to {}{hint}", size - 1),
+        )
+    }
+
+    #[inline]
+    pub(super) fn send_at_once(&self, envelope: Envelope, storage: &Storage) -> Option<Status> {
+        let path = storage
+            .site
+            .is_none()
+            .then(|| self.engine().lock().send_at_once(envelope, storage))??;
+        Some(Status {
+            source: self.rank(),
+            tag: envelope.tag,
+            bytes: storage.len as usize,
+            path: Some(path),
+        })
+    }
+
+    /// Starts a request and waits for it.
+    ///
+    /// # Safety
+    /// `storage` describes a buffer that lives, and for a receive is not used, until this returns.
+    pub(super) unsafe fn complete(
+        &self,
+        name: &'static str,
+        action: Action,
+        storage: Storage,
+    ) -> Result<Status> {
+        // SAFETY: the caller's promise; with no deadline the wait returns only after the end.
+        let (mut guard, id) = unsafe { self.engine().post(action, storage) }?;
+        let outcome = guard.finish(name, id);
+        drop(guard);
+        self.status(outcome)
+    }
+
+    pub(super) fn status_of(&self, envelope: Envelope, len: u64, path: Option<Path>) -> Status {
+        Status {
+            source: self.0.rank_of(envelope.peer),
+            tag: envelope.tag,
+            bytes: len as usize,
+            path,
+        }
+    }
+
+    /// Turns a request's outcome into what its caller sees.
+    #[inline]
+    pub(super) fn status(&self, outcome: Result<Delivery>) -> Result<Status> {
+        let delivery = outcome.inspect_err(blame)?;
+        let mut status = self.status_of(delivery.envelope, delivery.len, Some(delivery.path));
+        if delivery.sent {
+            status.source = self.rank();
+        }
+        delivery.truncation().map_or(Ok(status), |error| Err(error.with_status(status)))
+    }
+}
+
+/// Tells the launcher who went first, in case this rank's exit overtakes that one's.
+#[cold]
+pub(super) fn blame(error: &Error) {
+    if let (ErrorKind::PeerLost | ErrorKind::PeerLeft, Some(peer)) = (error.kind(), error.peer()) {
+        supervisor::blame(peer as u32);
+    }
+}
+
+impl fmt::Debug for Comm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Comm(rank {} of {})", self.rank(), self.size())
+    }
+}

@@ -1,0 +1,175 @@
+//! Sends and receives in the order of a device stream.
+
+use std::fmt;
+use std::time::Instant;
+
+use super::buffer::sealed::{Readable, Writable};
+use super::{Buffer, BufferMut, Comm, Source, Tag};
+use crate::engine::{Action, Call, Storage};
+use crate::{Error, ErrorKind, Result, Status};
+
+impl Comm {
+    /// Queues the sends and receives that `describe` lists on their buffers' streams, like a kernel:
+    /// they start after the work queued there so far, and work queued later starts after them. The
+    /// host does not wait, and the buffers can be given to that later work at once.
+    ///
+    /// The operations of one call run at the same time, so list an exchange's send and receive
+    /// together. If one fails, the streams are released all the same. Every later transfer on them
+    /// then fails too, at both its ends, until [`synchronize`](Self::synchronize) has reported it.
+    ///
+    /// ```
+    /// # let world = rankwire::init()?;
+    /// # let stream = rankwire::device::Device::emulated(0)?.stream()?;
+    /// # let (edge, mut ghost) = (stream.upload(&[1u8; 64])?, stream.alloc::<u8>(64)?);
+    /// # let peer = 0;
+    /// // Launch the kernel that writes `edge`, and then:
+    /// world.enqueue(|batch| {
+    ///     batch.send(&edge, peer, 0);
+    ///     batch.recv(&mut ghost, peer, 0);
+    /// })?;
+    /// // Launch the kernel that reads `ghost`, and before trusting its result:
+    /// world.synchronize()?;
+    /// # assert_eq!(ghost.to_vec()?, [1; 64]);
+    /// # Ok::<(), rankwire::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// A bad argument, in which case nothing is queued. A buffer that has no stream is
+    /// [`InvalidBuffer`](ErrorKind::InvalidBuffer).
+    pub fn enqueue<'env>(&self, describe: impl FnOnce(&mut Batch<'_, 'env>)) -> Result<Enqueued> {
+        let mut batch =
+            Batch { comm: self, entries: Ok(Vec::new()), read: Vec::new(), written: Vec::new() };
+        describe(&mut batch);
+        // SAFETY: each buffer has a stream and is borrowed until the gates are queued. After that it
+        // is used or freed only in the order of that stream, or after the events recorded below.
+        let key = unsafe { self.engine().enqueue(batch.entries?) }?;
+        batch.read.iter().for_each(|buffer| buffer.read_queued());
+        batch.written.iter_mut().for_each(|buffer| buffer.write_queued());
+        Ok(Enqueued { comm: self.clone(), key: Some(key) })
+    }
+
+    /// Waits for everything that this rank has [`enqueue`](Self::enqueue)d, on any communicator.
+    ///
+    /// # Errors
+    /// The first failure since the last call. Its streams can be used again afterwards.
+    pub fn synchronize(&self) -> Result<()> {
+        self.synchronize_by(None).map(drop)
+    }
+
+    /// Like [`synchronize`](Self::synchronize), but gives `false` at `deadline`.
+    ///
+    /// # Errors
+    /// As for [`synchronize`](Self::synchronize).
+    pub fn synchronize_until(&self, deadline: Instant) -> Result<bool> {
+        self.synchronize_by(Some(deadline))
+    }
+
+    fn synchronize_by(&self, deadline: Option<Instant>) -> Result<bool> {
+        let outcome = self
+            .engine()
+            .lock()
+            .wait(Call::new("synchronize", deadline), |state| state.take_stream_fault());
+        Ok(outcome.transpose().inspect_err(super::comm::blame)?.is_some())
+    }
+}
+
+/// The list that [`Comm::enqueue`] fills.
+pub struct Batch<'comm, 'env> {
+    comm: &'comm Comm,
+    entries: Result<Vec<(Action, Storage)>>,
+    read: Vec<Box<dyn Readable + 'env>>,
+    written: Vec<Box<dyn Writable + 'env>>,
+}
+
+impl<'env> Batch<'_, 'env> {
+    /// Adds a [`Comm::send`].
+    pub fn send(&mut self, buffer: impl Buffer + 'env, to: usize, tag: u32) {
+        self.add(self.comm.address(to, tag).map(Action::Send), buffer.describe());
+        self.read.push(Box::new(buffer));
+    }
+
+    /// Adds a [`Comm::recv`].
+    pub fn recv(
+        &mut self,
+        mut buffer: impl BufferMut + 'env,
+        from: impl Into<Source>,
+        tag: impl Into<Tag>,
+    ) {
+        self.add(
+            self.comm.pattern(from.into(), tag.into()).map(Action::Recv),
+            buffer.describe_mut(),
+        );
+        self.written.push(Box::new(buffer));
+    }
+
+    fn add(&mut self, action: Result<Action>, storage: Result<Storage>) {
+        let Ok(entries) = &mut self.entries else { return };
+        match action.and_then(|action| Ok((action, storage?))) {
+            Ok((_, storage)) if storage.queue().is_none() => {
+                let problem = format!(
+                    "operation {} has a buffer with no stream; use `isend` or `irecv` for it",
+                    entries.len()
+                );
+                self.entries = Err(Error::new(ErrorKind::InvalidBuffer, problem));
+            }
+            Ok(entry) => entries.push(entry),
+            Err(error) => self.entries = Err(error),
+        }
+    }
+}
+
+impl fmt::Debug for Batch<'_, '_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Batch").field("comm", self.comm).finish_non_exhaustive()
+    }
+}
+
+/// The operations of one [`Comm::enqueue`]. They go on if this is dropped.
+pub struct Enqueued {
+    comm: Comm,
+    key: Option<usize>,
+}
+
+impl Enqueued {
+    /// Blocks until they have all ended, and gives their statuses in the order listed.
+    ///
+    /// # Errors
+    /// The first of any of them.
+    pub fn wait(mut self) -> Result<Vec<Status>> {
+        self.has_ended_by(None);
+        let outcomes = self.key.take().map(|key| self.comm.engine().lock().leave_batch(key));
+        outcomes.into_iter().flatten().map(|outcome| self.comm.status(outcome)).collect()
+    }
+
+    /// Like [`wait`](Self::wait), until `deadline` at most.
+    ///
+    /// # Errors
+    /// Gives the operations back, still running, if the deadline passes first.
+    pub fn wait_until(self, deadline: Instant) -> Result<Result<Vec<Status>>, Self> {
+        if self.has_ended_by(Some(deadline)) { Ok(self.wait()) } else { Err(self) }
+    }
+
+    fn has_ended_by(&self, deadline: Option<Instant>) -> bool {
+        self.key.is_none_or(|key| {
+            self.comm
+                .engine()
+                .lock()
+                .wait(Call::new("wait", deadline), |state| state.batch_has_ended(key).then_some(()))
+                .is_some()
+        })
+    }
+}
+
+impl Drop for Enqueued {
+    fn drop(&mut self) {
+        if let Some(key) = self.key {
+            self.comm.engine().lock().leave_batch(key);
+        }
+    }
+}
+
+impl fmt::Debug for Enqueued {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Enqueued").field("comm", &self.comm).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,119 @@
+//! The ranks of a communicator, and the context that keeps its messages apart.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use rustc_hash::FxHashMap;
+
+use crate::engine::Engine;
+use crate::logging;
+use crate::transport::Peer;
+
+/// Shuts the rank down when its last communicator and request have gone.
+pub(super) struct Running(pub Arc<Engine>);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let panicking = std::thread::panicking();
+        if let (Err(leftovers), false) = (self.0.shutdown(panicking), panicking) {
+            logging::warn_user(&leftovers.to_string());
+        }
+    }
+}
+
+pub(super) struct Group {
+    pub engine: Arc<Engine>,
+    /// Even. The collectives use the odd number after it.
+    pub context: u64,
+    pub rank: usize,
+    /// The world rank of each member.
+    pub members: Vec<Peer>,
+    /// The reverse of `members`; empty if each member's rank is its world rank.
+    ranks: FxHashMap<Peer, usize>,
+    /// How many times each thing has been derived from this group.
+    derived: Mutex<FxHashMap<u64, u64>>,
+    listening: AtomicBool,
+    running: Arc<Running>,
+}
+
+/// A fixed hash, because ranks may be built by different compilers.
+fn mix(state: u64, value: u64) -> u64 {
+    let mut x = (state.rotate_left(23) ^ value).wrapping_add(0x9e37_79b9_7f4a_7c15);
+    x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    x ^ x >> 31
+}
+
+impl Group {
+    pub fn world(engine: Arc<Engine>) -> Self {
+        let members = (0..engine.neighbourhood.nodes.len() as Peer).collect();
+        Self::new(Arc::new(Running(engine)), 0, members)
+    }
+
+    fn new(running: Arc<Running>, context: u64, members: Vec<Peer>) -> Self {
+        let engine = running.0.clone();
+        let in_order = members.iter().zip(0..).all(|(&peer, rank)| peer == rank);
+        let ranks = if in_order {
+            FxHashMap::default()
+        } else {
+            members.iter().copied().zip(0..).collect()
+        };
+        let rank = ranks.get(&(engine.rank as Peer)).copied().unwrap_or(engine.rank);
+        Self {
+            engine,
+            context,
+            rank,
+            members,
+            ranks,
+            derived: Mutex::default(),
+            listening: AtomicBool::new(false),
+            running,
+        }
+    }
+
+    /// A group of `members`, which include this rank. Each of them hashes this context, the list and
+    /// how often it has used that list here, so they agree on the new context with no message.
+    pub fn derive(&self, members: Vec<Peer>) -> Self {
+        let list =
+            members.iter().fold(mix(self.context, 1), |state, &peer| mix(state, peer.into()));
+        Self::new(self.running.clone(), mix(list, self.count(list)) & !1, members)
+    }
+
+    /// How often this was called with `key` before.
+    pub fn count(&self, key: u64) -> u64 {
+        let mut derived = self.derived.lock().unwrap_or_else(PoisonError::into_inner);
+        let count = derived.entry(key).or_default();
+        std::mem::replace(count, *count + 1)
+    }
+
+    #[inline]
+    pub fn rank_of(&self, peer: Peer) -> usize {
+        if self.ranks.is_empty() {
+            peer as usize
+        } else {
+            self.ranks.get(&peer).copied().unwrap_or(usize::MAX)
+        }
+    }
+
+    /// Prepares for receives from any source.
+    #[inline]
+    pub fn listen(&self) {
+        if !self.listening.load(Ordering::Acquire) {
+            let mut members = self.members.clone();
+            members.sort_unstable();
+            let mut guard = self.engine.lock();
+            if guard.check_open().is_ok() {
+                guard.proto.listen(self.context, members.into());
+            }
+            self.listening.store(true, Ordering::Release);
+        }
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        if *self.listening.get_mut() {
+            self.engine.lock().proto.stop_listening(self.context);
+        }
+    }
+}

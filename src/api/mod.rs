@@ -1,0 +1,29 @@
+//! The public face: communicators, buffers, requests and scopes.
+
+mod buffer;
+mod collective;
+mod comm;
+#[cfg(feature = "cudarc-0-19")]
+mod cudarc_0_19;
+pub mod device;
+mod enqueue;
+mod group;
+mod probe;
+mod raw;
+mod request;
+mod scope;
+mod view;
+mod waiting;
+
+pub use self::buffer::{Buffer, BufferMut, Laid};
+pub use self::collective::Barrier;
+pub use self::comm::{Comm, Source, Tag, init};
+pub use self::enqueue::{Batch, Enqueued};
+pub use self::probe::Message;
+pub use self::raw::RawBuffer;
+pub use self::request::{Done, Request};
+pub use self::scope::{Pending, Scope};
+pub use self::view::{Partition, View, ViewMut};
+pub use self::waiting::{
+    Operation, test_all, test_any, wait_all, wait_all_until, wait_any, wait_any_until,
+};

@@ -1,0 +1,126 @@
+//! Waiting for and testing several requests at once.
+
+use std::time::{Duration, Instant};
+
+use self::sealed::{Tracked, Tracking};
+use super::request::Progress;
+use super::{Comm, Done, Request};
+use crate::engine::{Call, Engine};
+use crate::proto::RequestId;
+
+/// How long requests of one world are waited for before those of another are looked at.
+const TURN: Duration = Duration::from_micros(200);
+
+pub(super) mod sealed {
+    /// An open request and its engine.
+    pub struct Tracking<'a>(pub(in crate::api) Option<(&'a super::Engine, super::RequestId)>);
+
+    pub trait Tracked {
+        fn tracking(&self) -> Tracking<'_>;
+    }
+}
+
+/// A [`Request`] or a [`Pending`](crate::Pending). The trait is sealed.
+pub trait Operation: Tracked {}
+
+impl Progress {
+    #[inline]
+    pub(super) fn tracking<'a>(&self, comm: &'a Comm) -> Tracking<'a> {
+        Tracking(match self {
+            Self::Open(id) => Some((comm.engine(), *id)),
+            Self::Ended(_) => None,
+        })
+    }
+}
+
+/// Waits for every request, and gives the outcomes in the same order.
+pub fn wait_all<B: Send + 'static>(requests: impl IntoIterator<Item = Request<B>>) -> Vec<Done<B>> {
+    // All must have started before the first is waited for.
+    let requests: Vec<_> = requests.into_iter().collect();
+    requests.into_iter().map(Request::wait).collect()
+}
+
+/// Waits until every operation has ended, or `deadline`. Says whether they have.
+pub fn wait_all_until<'a, O: Operation + ?Sized + 'a>(
+    operations: impl IntoIterator<Item = &'a O>,
+    deadline: Instant,
+) -> bool {
+    operations.into_iter().filter_map(|operation| operation.tracking().0).all(|(engine, id)| {
+        let call = Call { request: Some(id), ..Call::new("wait_all", Some(deadline)) };
+        engine.lock().wait(call, |state| state.proto.has_ended(id).then_some(())).is_some()
+    })
+}
+
+/// Makes progress without blocking, and says whether every operation has ended.
+pub fn test_all<'a, O: Operation + ?Sized + 'a>(
+    operations: impl IntoIterator<Item = &'a O>,
+) -> bool {
+    operations.into_iter().filter_map(|operation| operation.tracking().0).all(|(engine, id)| {
+        let mut guard = engine.lock();
+        guard.proto.has_ended(id) || {
+            guard.progress();
+            guard.proto.has_ended(id)
+        }
+    })
+}
+
+/// Waits until an operation has ended, and gives the first such one's index; its `wait` then returns
+/// at once. Gives `None` if there are none.
+///
+/// ```
+/// # let world = rankwire::init()?;
+/// let mut requests = vec![world.irecv(vec![0u8; 4], 0, 1), world.irecv(vec![0u8; 4], 0, 2)];
+/// world.send(b"ping", 0, 2)?;
+/// let index = rankwire::wait_any(&requests).unwrap();
+/// assert_eq!((index, requests.remove(index).wait().buf), (1, b"ping".to_vec()));
+/// # Ok::<(), rankwire::Error>(())
+/// ```
+pub fn wait_any<'a, O: Operation + ?Sized + 'a>(
+    operations: impl IntoIterator<Item = &'a O>,
+) -> Option<usize> {
+    first_ended(operations.into_iter().map(O::tracking), None)
+}
+
+/// Like [`wait_any`], but also gives `None` at `deadline`.
+pub fn wait_any_until<'a, O: Operation + ?Sized + 'a>(
+    operations: impl IntoIterator<Item = &'a O>,
+    deadline: Instant,
+) -> Option<usize> {
+    first_ended(operations.into_iter().map(O::tracking), Some(deadline))
+}
+
+/// Makes progress without blocking, and gives the index of an operation that has ended.
+pub fn test_any<'a, O: Operation + ?Sized + 'a>(
+    operations: impl IntoIterator<Item = &'a O>,
+) -> Option<usize> {
+    wait_any_until(operations, Instant::now())
+}
+
+fn first_ended<'a>(
+    operations: impl Iterator<Item = Tracking<'a>>,
+    deadline: Option<Instant>,
+) -> Option<usize> {
+    let mut worlds: Vec<(&Engine, Vec<(usize, RequestId)>)> = Vec::new();
+    for (index, Tracking(open)) in operations.enumerate() {
+        let Some((engine, id)) = open else { return Some(index) };
+        match worlds.iter_mut().find(|(known, _)| std::ptr::eq(*known, engine)) {
+            Some((_, requests)) => requests.push((index, id)),
+            None => worlds.push((engine, vec![(index, id)])),
+        }
+    }
+    loop {
+        let found = worlds.iter().find_map(|(engine, requests)| {
+            let turn = (worlds.len() > 1).then(|| Instant::now() + TURN);
+            let call = Call::new("wait_any", deadline.into_iter().chain(turn).min());
+            engine
+                .lock()
+                .wait(call, |state| requests.iter().find(|(_, id)| state.proto.has_ended(*id)))
+        });
+        if found.is_some()
+            || worlds.is_empty()
+            || deadline.is_some_and(|deadline| Instant::now() >= deadline)
+        {
+            return found.map(|(index, _)| *index);
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! The thread that drives when no caller does.
+//!
+//! It drives at full speed for pending futures, for stream-ordered batches, and with
+//! `RANKWIRE_BACKGROUND` for every request. Otherwise it looks in at intervals, so that a rank that
+//! computes holds up no peer for long, and takes over a transfer that the callers have left alone.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::wait::{Driver, TICK};
+use super::{Engine, State};
+use crate::boot::supervisor::{self, Snapshot, Supervisor};
+use crate::proto::{ANY, Envelope};
+use crate::topology;
+
+/// The interval while requests are open or frames unsent.
+const ATTENTIVE: Duration = Duration::from_millis(10);
+
+/// The envelopes of each kind in a stall report.
+const LISTED: usize = 16;
+
+impl Engine {
+    pub(super) fn serve(&self, supervised: bool) {
+        let mut supervisor = supervised.then(Supervisor::connect).flatten();
+        let mut guard = self.lock();
+        let mut passes = guard.passes;
+        while !guard.stopped {
+            let (news, activity) = (guard.proto.news, guard.activity);
+            if let Some(cpus) = guard.move_to.take() {
+                topology::bind_thread(&cpus);
+            }
+            let neglected = passes == guard.passes;
+            if guard.driver == Driver::None
+                && (guard.wants_driving() || neglected && guard.progress() | guard.is_moving())
+            {
+                guard.driver = Driver::Background;
+                guard.drive(None, &mut false, &mut |state| {
+                    supervisor
+                        .iter_mut()
+                        .for_each(|supervisor| supervisor.tick(|| state.snapshot()));
+                    !state.wants_driving() && !state.is_moving()
+                });
+                if guard.driver == Driver::Background {
+                    guard.driver = Driver::None;
+                }
+            }
+            guard.tick_if_due(Instant::now());
+            supervisor.iter_mut().for_each(|supervisor| supervisor.tick(|| guard.snapshot()));
+            passes = guard.passes;
+            guard.background_awake = false;
+            if guard.stopped {
+                break;
+            }
+            let attentive =
+                !guard.resting && (guard.proto.has_open_requests() || guard.proto.is_busy());
+            let pause = || thread::park_timeout(if attentive { ATTENTIVE } else { TICK });
+            match (news, activity) == (guard.proto.news, guard.activity)
+                && guard.mail.is_empty()
+                && guard.resting
+            {
+                true => guard.unlocked_quietly(pause),
+                false => guard.unlocked(pause),
+            }
+        }
+    }
+}
+
+impl State {
+    /// Whether something can advance with no further call on any rank.
+    fn is_moving(&self) -> bool {
+        self.proto.is_busy() || self.streams.is_waiting()
+    }
+
+    fn snapshot(&self) -> Snapshot {
+        let describe = |what, Envelope { context, peer, tag }, bytes| {
+            let named = |field| (field != ANY).then_some(field);
+            supervisor::Envelope { what, peer: named(peer), tag: named(tag), context, bytes }
+        };
+        let calls =
+            || self.blocked.iter().map(|(_, call)| call).filter(|call| call.deadline.is_none());
+        let probes = calls().filter_map(|call| Some(describe("probe", call.probe?, 0)));
+        let requests = self.proto.unmatched_requests();
+        let requests = requests.map(|(sending, envelope, len)| {
+            describe(if sending { "send" } else { "recv" }, envelope, len)
+        });
+        Snapshot {
+            activity: self.activity,
+            in_flight: self.is_moving(),
+            blocked_threads: calls().count(),
+            calls: calls().map(|call| call.name).collect(),
+            waiting: probes.chain(requests).take(LISTED).collect(),
+            unmatched: self
+                .proto
+                .unreceived()
+                .map(|(envelope, len)| describe("message", envelope, len))
+                .take(LISTED)
+                .collect(),
+        }
+    }
+}

@@ -1,0 +1,337 @@
+//! Owns a rank's protocol and back ends behind one lock, and decides which thread drives them.
+//!
+//! A waiting caller drives; other callers sleep until it tells them. A background thread drives
+//! when something depends on that, and otherwise only looks in now and then.
+
+mod background;
+mod post;
+mod router;
+mod shutdown;
+mod start;
+mod streams;
+mod wait;
+
+use std::ops::{Deref, DerefMut};
+use std::os::fd::OwnedFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
+use std::task::Waker;
+use std::thread::{self, JoinHandle, Thread};
+use std::time::Instant;
+
+use rustc_hash::FxHashMap;
+use rustix::event::{EventfdFlags, eventfd};
+
+pub(crate) use self::post::{Action, Site, Storage};
+use self::router::Router;
+pub(crate) use self::start::Neighbourhood;
+use self::start::{Backing, Started};
+use self::streams::Streams;
+pub(crate) use self::wait::Call;
+use self::wait::{Driver, Follower};
+use crate::boot::{self, Exchange};
+use crate::config::Settings;
+use crate::memory::memories::Memories;
+use crate::proto::{Proto, RequestId};
+use crate::{Config, Error, ErrorKind, Result};
+
+/// How often a thread tries for the lock before it sleeps on it. The holder is usually a driver,
+/// which lets go within one pass.
+const LOCK_SPINS: u32 = 2000;
+
+pub(crate) struct Engine {
+    state: Mutex<State>,
+    /// The threads that are waiting for the lock.
+    wanted: AtomicUsize,
+    /// Wakes the thread that rests on the transport's descriptors.
+    kick: OwnedFd,
+    background: OnceLock<Thread>,
+    /// What must be wound up at shutdown.
+    running: Mutex<Option<(JoinHandle<()>, Box<dyn Exchange>)>>,
+    /// Whether the host has fewer cores than ranks, so that spinning would keep a peer waiting.
+    crowded: bool,
+    pub rank: usize,
+    pub neighbourhood: Neighbourhood,
+}
+
+/// What happens when a request ends with no caller waiting for it.
+enum Hook {
+    Wake(Waker),
+    /// The request was dropped. Its buffer lives here until it ends.
+    Orphan(Box<dyn Send>),
+    /// It is entry `.1` of the stream-ordered batch `.0`.
+    Batch(usize, usize),
+}
+
+pub(crate) struct State {
+    pub proto: Proto<Router, Memories>,
+    /// After `proto`, which points into it.
+    backing: Backing,
+    settings: Arc<Settings>,
+    streams: Streams,
+    hooks: FxHashMap<RequestId, Hook>,
+    /// The hooks whose owners count on a thread to drive.
+    demand: usize,
+    /// Hooks to run once the lock is released.
+    mail: Vec<Hook>,
+    /// The first failure of a send that nobody waited for, and how many there were.
+    unsent: Option<(Error, usize)>,
+    driver: Driver,
+    followers: Vec<Follower>,
+    /// The value of `proto.news` that the followers have been told of.
+    told: u64,
+    /// The calls that have waited long, by thread.
+    blocked: Vec<(thread::ThreadId, Call)>,
+    /// Whether a thread rests on the descriptors, and whether it has been woken.
+    resting: bool,
+    kicked: bool,
+    background_awake: bool,
+    /// The CPUs that the background thread should move to.
+    move_to: Option<Vec<usize>>,
+    passes: u64,
+    activity: u64,
+    last_tick: Instant,
+    closed: bool,
+    stopped: bool,
+}
+
+impl Engine {
+    /// Joins the job through `exchange`, or else through the launcher.
+    pub fn start(config: &Config, exchange: Option<Box<dyn Exchange>>) -> Result<Arc<Self>> {
+        let settings = start::settings_of(config);
+        let supervised = exchange.is_none();
+        let mut exchange = match exchange {
+            Some(exchange) => exchange,
+            None => boot::join(settings.as_ref().map_err(Error::clone)?.startup_timeout)?,
+        };
+        let Started { proto, backing, settings, neighbourhood } =
+            start::start(settings, &mut *exchange)?;
+        let state = State {
+            proto,
+            backing,
+            settings,
+            streams: Streams::default(),
+            hooks: FxHashMap::default(),
+            demand: 0,
+            mail: Vec::new(),
+            unsent: None,
+            driver: Driver::None,
+            followers: Vec::new(),
+            told: 0,
+            blocked: Vec::new(),
+            resting: false,
+            kicked: false,
+            background_awake: false,
+            move_to: None,
+            passes: 0,
+            activity: 0,
+            last_tick: Instant::now(),
+            closed: false,
+            stopped: false,
+        };
+        let engine = Arc::new(Self {
+            state: Mutex::new(state),
+            wanted: AtomicUsize::new(0),
+            kick: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+                .map_err(|error| Error::system("make an eventfd", error))?,
+            background: OnceLock::new(),
+            running: Mutex::new(None),
+            crowded: wait::is_crowded(neighbourhood.local_size),
+            rank: exchange.rank(),
+            neighbourhood,
+        });
+        let shared = engine.clone();
+        let thread = thread::Builder::new().name("rankwire-drive".into());
+        let thread = thread
+            .spawn(move || shared.serve(supervised))
+            .map_err(|error| Error::system("start a thread", error))?;
+        engine.background.get_or_init(|| thread.thread().clone());
+        *engine.running.lock().unwrap_or_else(PoisonError::into_inner) = Some((thread, exchange));
+        Ok(engine)
+    }
+
+    #[inline]
+    pub fn lock(&self) -> Guard<'_> {
+        Guard {
+            engine: self,
+            state: Some(self.state.try_lock().unwrap_or_else(|refusal| self.contend(refusal))),
+        }
+    }
+
+    #[cold]
+    fn contend<'a>(
+        &'a self,
+        refusal: TryLockError<MutexGuard<'a, State>>,
+    ) -> MutexGuard<'a, State> {
+        if let TryLockError::Poisoned(poisoned) = refusal {
+            return poisoned.into_inner();
+        }
+        self.wanted.fetch_add(1, Ordering::Relaxed);
+        let spins = if self.crowded { 0 } else { LOCK_SPINS };
+        let spun = (0..spins).find_map(|_| {
+            std::hint::spin_loop();
+            self.state.try_lock().ok()
+        });
+        let guard =
+            spun.unwrap_or_else(|| self.state.lock().unwrap_or_else(PoisonError::into_inner));
+        self.wanted.fetch_sub(1, Ordering::Relaxed);
+        guard
+    }
+}
+
+/// The lock. Releasing it wakes whoever must hear of what was done under it.
+pub(crate) struct Guard<'a> {
+    engine: &'a Engine,
+    /// Empty only while the lock is let go.
+    state: Option<MutexGuard<'a, State>>,
+}
+
+impl Guard<'_> {
+    /// Runs `action` without the lock.
+    fn unlocked<T>(&mut self, action: impl FnOnce() -> T) -> T {
+        self.release();
+        let value = action();
+        self.state = self.engine.lock().state.take();
+        value
+    }
+
+    /// Like [`unlocked`](Self::unlocked), for a thread that has done nothing that others must hear of.
+    fn unlocked_quietly<T>(&mut self, action: impl FnOnce() -> T) -> T {
+        self.state = None;
+        self.unlocked(action)
+    }
+
+    #[inline]
+    fn release(&mut self) {
+        let Some(state) = self.state.take() else { return };
+        let quiet = state.hooks.is_empty() && state.mail.is_empty() && state.followers.is_empty();
+        if !quiet || state.resting || state.settings.background {
+            self.release_and_tell(state);
+        }
+    }
+
+    #[inline(never)]
+    fn release_and_tell(&self, mut state: MutexGuard<'_, State>) {
+        state.run_hooks();
+        state.tell_followers();
+        let kick = state.resting && !std::mem::replace(&mut state.kicked, true);
+        let summon = state.driver == Driver::None
+            && state.wants_driving()
+            && !std::mem::replace(&mut state.background_awake, true);
+        let mail = std::mem::take(&mut state.mail);
+        drop(state);
+        if kick {
+            // It fails only if the counter is full, and then the sleeper is awake already.
+            let _ = rustix::io::write(&self.engine.kick, &1u64.to_ne_bytes());
+        }
+        self.engine.background.get().filter(|_| summon).into_iter().for_each(Thread::unpark);
+        for hook in mail {
+            // This is someone else's code on a thread that may be driving for all. The panic hook
+            // has reported a panic by the time it is caught.
+            drop(catch_unwind(AssertUnwindSafe(|| match hook {
+                Hook::Wake(waker) => waker.wake(),
+                Hook::Orphan(buffer) => drop(buffer),
+                Hook::Batch(..) => {}
+            })));
+        }
+    }
+}
+
+impl Deref for Guard<'_> {
+    type Target = State;
+
+    #[inline]
+    fn deref(&self) -> &State {
+        self.state.as_deref().expect("the lock is held")
+    }
+}
+
+impl DerefMut for Guard<'_> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut State {
+        self.state.as_deref_mut().expect("the lock is held")
+    }
+}
+
+impl Drop for Guard<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.release();
+    }
+}
+
+impl State {
+    /// Makes one pass over everything that can move. Says if anything did.
+    #[inline]
+    pub fn progress(&mut self) -> bool {
+        self.passes += 1;
+        if self.stopped {
+            return false;
+        }
+        let moved = (self.streams.is_waiting() && self.poll_readiness()) | self.proto.progress();
+        // Shutdown also waits for what makes no news, such as the last frame leaving.
+        self.proto.news += u64::from(self.closed && self.proto.is_closing_due());
+        if moved {
+            self.activity += 1;
+            if !self.proto.ended.is_empty() {
+                self.run_hooks();
+            }
+        }
+        moved
+    }
+
+    #[inline]
+    pub fn check_open(&self) -> Result<()> {
+        if self.closed {
+            Err(Error::new(ErrorKind::ShutDown, "this rank has shut down"))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn wants_driving(&self) -> bool {
+        self.demand > 0 || self.settings.background && self.proto.has_open_requests()
+    }
+
+    /// Has `waker` woken when the open request `id` ends.
+    pub fn wake_on_end(&mut self, id: RequestId, waker: Waker) {
+        self.hook(id, Hook::Wake(waker));
+    }
+
+    /// Lets the request `id` run on with nobody to wait for it, keeping `buffer` until it ends.
+    pub fn orphan(&mut self, id: RequestId, buffer: Box<dyn Send>) {
+        self.hook(id, Hook::Orphan(buffer));
+    }
+
+    fn hook(&mut self, id: RequestId, hook: Hook) {
+        self.demand += usize::from(!matches!(hook, Hook::Orphan(_)));
+        if let Some(Hook::Wake(old)) = self.hooks.insert(id, hook) {
+            self.demand -= 1;
+            self.mail.push(Hook::Orphan(Box::new(old)));
+        }
+        self.proto.watch(id);
+    }
+
+    fn run_hooks(&mut self) {
+        while let Some(id) = self.proto.ended.pop() {
+            let Some(hook) = self.hooks.remove(&id) else { continue };
+            self.demand -= usize::from(!matches!(hook, Hook::Orphan(_)));
+            match hook {
+                Hook::Batch(batch, entry) => self.end_batch_entry(batch, entry, id),
+                Hook::Wake(_) => self.mail.push(hook),
+                Hook::Orphan(_) => {
+                    self.bury(id);
+                    self.mail.push(hook);
+                }
+            }
+        }
+    }
+
+    fn bury(&mut self, id: RequestId) {
+        let sending = self.proto.is_send(id);
+        if let (true, Some(Err(error))) = (sending, self.proto.take(id)) {
+            self.unsent.get_or_insert((error, 0)).1 += 1;
+        }
+    }
+}

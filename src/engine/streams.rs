@@ -1,0 +1,195 @@
+//! Order with the user's streams: requests that wait for them, and batches that they wait for.
+
+use std::sync::atomic::Ordering;
+
+use slab::Slab;
+
+use super::{Action, Engine, Hook, State, Storage};
+use crate::memory::accelerator::{Gate, Mark};
+use crate::memory::memories::PARKED;
+use crate::memory::readiness::{Queue, Readiness};
+use crate::proto::{Delivery, RequestId};
+use crate::{Error, ErrorKind, Result};
+
+pub(super) enum Waiter {
+    One(RequestId),
+    Many(Vec<RequestId>),
+}
+
+struct Batch {
+    gates: Vec<(Queue, Gate)>,
+    outcomes: Vec<Option<Result<Delivery>>>,
+    open: usize,
+    /// Whether nobody will ask for the outcomes.
+    abandoned: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Streams {
+    readiness: Readiness<Waiter>,
+    batches: Slab<Batch>,
+    open_batches: usize,
+    /// The streams on which a batch has failed, and so whose later work may have read garbage.
+    poisoned: Vec<(Queue, Error)>,
+}
+
+impl Streams {
+    #[inline]
+    pub fn is_waiting(&self) -> bool {
+        !self.readiness.is_empty()
+    }
+
+    pub fn wait_for(&mut self, queue: &Queue, mark: Mark, waiter: Waiter) {
+        self.readiness.push(queue, mark, waiter);
+    }
+
+    pub fn poison(&self, queue: &Queue) -> Option<Error> {
+        let (_, cause) = self.poisoned.iter().find(|(known, _)| known == queue)?;
+        let error =
+            Error::new(cause.kind(), format!("an earlier transfer on this stream failed: {cause}"));
+        Some(cause.peer().into_iter().fold(error, |error, peer| error.with_peer(peer as u32)))
+    }
+}
+
+impl Engine {
+    /// Queues requests behind the work on their buffers' streams, and later work behind them.
+    ///
+    /// # Safety
+    /// Each storage has a stream, and is valid, and for a receive otherwise unused, from the present
+    /// end of that stream's work until the work queued after this call begins.
+    pub unsafe fn enqueue(&self, entries: Vec<(Action, Storage)>) -> Result<usize> {
+        let mut queues: Vec<Queue> = Vec::new();
+        for queue in entries.iter().filter_map(|(_, storage)| storage.queue()) {
+            if !queues.contains(&queue) {
+                queue.device.prepare()?;
+                queues.push(queue);
+            }
+        }
+        {
+            let mut guard = self.lock();
+            guard.check_open()?;
+            queues.iter().try_for_each(|queue| guard.attach(&queue.device).map(drop))?;
+            // Under the lock, so that no call that waits for the device is under way.
+            PARKED.fetch_add(queues.len(), Ordering::Relaxed);
+        }
+        // All marks come before any gate: two streams may share a hardware queue.
+        let (mut marks, mut gates) = (Vec::new(), Vec::new());
+        let marked =
+            queues.iter().try_for_each(|it| it.device.mark(it.stream).map(|mark| marks.push(mark)));
+        let park =
+            |it: &Queue| it.device.park(it.stream).map(|gate| gates.push((it.clone(), gate)));
+        if let Err(error) = marked.and_then(|()| queues.iter().try_for_each(park)) {
+            queues.iter().zip(marks).for_each(|(queue, mark)| queue.device.recycle(mark));
+            gates.into_iter().for_each(|(queue, gate)| queue.device.release(gate));
+            PARKED.fetch_sub(queues.len(), Ordering::Relaxed);
+            return Err(error);
+        }
+
+        let mut guard = self.lock();
+        let batch = Batch {
+            gates,
+            outcomes: vec![None; entries.len()],
+            open: entries.len() + 1,
+            abandoned: false,
+        };
+        let batch = guard.streams.batches.insert(batch);
+        guard.streams.open_batches += 1;
+        let mut waiters = vec![Vec::new(); queues.len()];
+        for (entry, (action, storage)) in entries.into_iter().enumerate() {
+            let queue =
+                storage.queue().and_then(|queue| queues.iter().position(|known| *known == queue));
+            match guard.post(action, storage, false) {
+                Ok(id) => {
+                    queue.into_iter().for_each(|queue| waiters[queue].push(id));
+                    guard.hook(id, Hook::Batch(batch, entry));
+                }
+                Err(error) => guard.close_entry(batch, Some((entry, Err(error)))),
+            }
+        }
+        for ((queue, mark), ids) in queues.iter().zip(marks).zip(waiters) {
+            guard.streams.wait_for(queue, mark, Waiter::Many(ids));
+        }
+        guard.close_entry(batch, None);
+        Ok(batch)
+    }
+}
+
+impl State {
+    pub(super) fn poll_readiness(&mut self) -> bool {
+        let mut moved = false;
+        while let Some((queue, waiter, outcome)) = self.streams.readiness.pop() {
+            let outcome = self.streams.poison(&queue).map_or(outcome, Err);
+            let ids = match &waiter {
+                Waiter::One(id) => std::slice::from_ref(id),
+                Waiter::Many(ids) => ids,
+            };
+            ids.iter().for_each(|&id| self.proto.buffer_ready(id, outcome.clone()));
+            moved = true;
+        }
+        moved
+    }
+
+    pub(super) fn end_batch_entry(&mut self, batch: usize, entry: usize, id: RequestId) {
+        let outcome = self.proto.take(id).map(|outcome| (entry, outcome));
+        self.close_entry(batch, outcome);
+    }
+
+    fn close_entry(&mut self, key: usize, outcome: Option<(usize, Result<Delivery>)>) {
+        let Streams { batches, open_batches, poisoned, .. } = &mut self.streams;
+        let batch = &mut batches[key];
+        if let Some((entry, outcome)) = outcome {
+            batch.outcomes[entry] = Some(outcome);
+        }
+        batch.open -= 1;
+        if batch.open > 0 {
+            return;
+        }
+        let failure = batch.outcomes.iter().flatten().find_map(|outcome| match outcome {
+            Ok(delivery) => delivery.truncation(),
+            Err(error) => Some(error.clone()),
+        });
+        for (queue, gate) in batch.gates.drain(..) {
+            if let Some(error) =
+                failure.clone().filter(|_| poisoned.iter().all(|(known, _)| *known != queue))
+            {
+                poisoned.push((queue.clone(), error));
+            }
+            queue.device.release(gate);
+            PARKED.fetch_sub(1, Ordering::Relaxed);
+        }
+        *open_batches -= 1;
+        self.proto.news += 1;
+        if batch.abandoned {
+            batches.remove(key);
+        }
+    }
+
+    pub fn batch_has_ended(&self, batch: usize) -> bool {
+        self.streams.batches[batch].open == 0
+    }
+
+    /// Forgets a batch, and gives its outcomes if it has ended.
+    pub fn leave_batch(&mut self, batch: usize) -> Vec<Result<Delivery>> {
+        if self.batch_has_ended(batch) {
+            return self.streams.batches.remove(batch).outcomes.into_iter().flatten().collect();
+        }
+        self.streams.batches[batch].abandoned = true;
+        Vec::new()
+    }
+
+    /// Once no batch is open, gives the first failure of any, and lets their streams be used again.
+    pub fn take_stream_fault(&mut self) -> Option<Result<()>> {
+        // A request still behind a failed batch must hear of the failure.
+        let poisoned = &self.streams.poisoned;
+        if self.streams.open_batches > 0 || !poisoned.is_empty() && self.streams.is_waiting() {
+            return None;
+        }
+        Some(self.streams.poisoned.drain(..).next().map_or(Ok(()), |(_, error)| Err(error)))
+    }
+
+    /// Describes a failed batch that no caller has been told of.
+    pub(super) fn untold_stream_fault(&self) -> Option<Error> {
+        let (_, cause) = self.streams.poisoned.first()?;
+        Some(Error::new(ErrorKind::Leftovers, format!("a stream-ordered transfer failed: {cause}")))
+    }
+}
