@@ -154,9 +154,16 @@ impl Layout {
         let spans = (0..inner.count as i64).flat_map(|step| {
             shape.spans().map(move |(at, len)| ((at + step * inner.stride).into(), len.into()))
         });
-        Self::from_spans(spans)?.along(&shape.dimensions[1..])
+        let unrolled = Shape { entries: None, ..Shape::from_spans(spans)? };
+        Self(Arc::new(unrolled)).along(&shape.dimensions[1..])
     }
 
+    fn from_spans(spans: impl IntoIterator<Item = (i128, i128)>) -> Result<Self> {
+        Shape::from_spans(spans).map(|shape| Self(Arc::new(shape)))
+    }
+}
+
+impl Shape {
     fn from_spans(spans: impl IntoIterator<Item = (i128, i128)>) -> Result<Self> {
         let (mut pieces, mut entries) = (Vec::new(), Vec::new());
         let (mut bytes, mut bits, mut low, mut high) = (0, 0, LIMIT, -LIMIT);
@@ -181,7 +188,7 @@ impl Layout {
             (low, high) = (low.min(offset), high.max(offset + len));
             (shortest, longest) = (shortest.min(len), longest.max(len));
         }
-        Ok(Self(Arc::new(Shape {
+        Ok(Self {
             id: next_id(),
             extent: if pieces.is_empty() { 0..0 } else { low as i64..high as i64 },
             pieces,
@@ -189,9 +196,9 @@ impl Layout {
             uniform: (shortest == longest).then_some(longest as u64),
             alignment: alignment(bits),
             bytes: bytes as u64,
-            entries,
+            entries: Some(entries),
             overlap: OnceLock::new(),
-        })))
+        })
     }
 }
 

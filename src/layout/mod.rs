@@ -3,6 +3,8 @@
 mod build;
 mod overlap;
 mod runs;
+#[cfg(test)]
+mod tests;
 
 use std::fmt;
 use std::ops::Range;
@@ -45,8 +47,9 @@ pub(crate) struct Shape {
     pub alignment: u64,
     pub bytes: u64,
     pub extent: Range<i64>,
-    /// The caller's index of each piece, where empty entries made the two differ.
-    entries: Vec<usize>,
+    /// The caller's index of each piece, where empty entries made the two differ. `None` once a
+    /// dimension has been spelt out, as the pieces are then no longer the caller's.
+    entries: Option<Vec<usize>>,
     overlap: OnceLock<Option<String>>,
 }
 
@@ -79,8 +82,8 @@ impl Shape {
     }
 
     /// Names a piece as the caller counted it.
-    fn entry(&self, piece: usize) -> usize {
-        self.entries.get(piece).copied().unwrap_or(piece)
+    fn entry(&self, piece: usize) -> Option<usize> {
+        Some(self.entries.as_ref()?.get(piece).copied().unwrap_or(piece))
     }
 }
 
@@ -113,7 +116,10 @@ impl Layout {
         }
         let mut spans = shape.spans().map(|(at, len)| at..at + len as i64).enumerate();
         let (what, bytes) = match spans.find(|(_, span)| outside(span.start, span.end)) {
-            Some((piece, span)) => (format!("entry {}", shape.entry(piece)), span),
+            Some((piece, span)) => match shape.entry(piece) {
+                Some(entry) => (format!("entry {entry}"), span),
+                None => ("an inner dimension".to_owned(), span),
+            },
             None => (overlap::first_dimension_outside(shape, len), shape.extent.clone()),
         };
         Err(invalid(format!("{what} covers bytes {bytes:?}, but the buffer has {len} bytes")))

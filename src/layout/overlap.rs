@@ -2,28 +2,70 @@
 
 use super::{Dimension, Layout, Shape};
 
-/// Describes a place where `layout` names a byte twice.
+/// The most runs that are listed to tell whether interleaved dimensions meet.
+const MAX_LISTED: u64 = 1 << 22;
+
+/// Describes a place where `layout` names a byte twice, or where that cannot be ruled out.
 pub(super) fn find(layout: &Layout) -> Option<String> {
     let shape = &*layout.0;
     if let Some((first, second, at)) = collision(shape.spans()) {
-        let (first, second) = (shape.entry(first), shape.entry(second));
-        return Some(format!("entries {first} and {second} both cover byte {at}"));
+        return Some(match shape.entry(first).zip(shape.entry(second)) {
+            Some((first, second)) => format!("entries {first} and {second} both cover byte {at}"),
+            None => format!("the inner dimensions cover byte {at} twice"),
+        });
     }
     // Sorted by stride, dimensions that each clear all the smaller ones cannot collide.
     let mut dimensions = shape.dimensions.clone();
     dimensions.sort_by_key(|dimension| dimension.stride.unsigned_abs());
     let (low, high) = piece_extent(shape);
-    let mut width = high.abs_diff(low);
-    let suspect = dimensions.iter().find(|dimension| {
-        let stride = dimension.stride.unsigned_abs();
-        let clears = stride >= width;
-        width += (dimension.count - 1) * stride;
-        !clears
-    })?;
+    let last = tangled(&dimensions, high.abs_diff(low)).last()?;
+    let (inner, suspect) = (&dimensions[..=last], name(&dimensions[last]));
+
+    // Nor can pieces that lie far apart and are each repeated without overlap, like parallel arrays.
+    let longest = shape.spans().map(|(_, len)| len).max()?;
+    let spread: u64 = inner.iter().map(reach).sum();
+    let hulls = shape.spans().map(|(at, len)| (at, len + spread));
+    if tangled(inner, longest).next().is_none() && collision(hulls).is_none() {
+        return None;
+    }
+
     // They interleave, which is fine as long as no two runs meet.
-    let crowded = shape.bytes > shape.extent.end.abs_diff(shape.extent.start);
-    (crowded || collision(layout.runs(0, shape.bytes)).is_some())
-        .then(|| format!("{} overlaps itself", name(suspect)))
+    let overlaps = |dimension| Some(format!("{} overlaps itself", name(dimension)));
+    if inner[0].stride.unsigned_abs() < longest {
+        return overlaps(&inner[0]);
+    }
+    let repeats: u64 = inner.iter().map(|dimension| dimension.count).product();
+    let crowded = repeats * shape.unit() > high.abs_diff(low) + spread;
+    if !crowded && repeats * shape.pieces.len() as u64 > MAX_LISTED {
+        return Some(format!(
+            "{suspect} interleaves more than {MAX_LISTED} runs, too many to check \
+             (receive them in parts)"
+        ));
+    }
+    let origin = |mut repeat: u64| {
+        let step = |by: &Dimension| {
+            let outer = repeat / by.count;
+            (std::mem::replace(&mut repeat, outer) % by.count) as i64 * by.stride
+        };
+        inner.iter().map(step).sum::<i64>()
+    };
+    let origins = (0..repeats).map(origin);
+    let runs = origins.flat_map(|origin| shape.spans().map(move |(at, len)| (origin + at, len)));
+    if crowded || collision(runs).is_some() { overlaps(&dimensions[last]) } else { None }
+}
+
+/// How far a dimension carries its last repetition from its first.
+fn reach(dimension: &Dimension) -> u64 {
+    (dimension.count - 1) * dimension.stride.unsigned_abs()
+}
+
+/// The indices of the sorted `dimensions` that do not clear `width` bytes and the ones before them.
+fn tangled(dimensions: &[Dimension], mut width: u64) -> impl Iterator<Item = usize> {
+    dimensions.iter().enumerate().filter_map(move |(index, dimension)| {
+        let clears = dimension.stride.unsigned_abs() >= width;
+        width += reach(dimension);
+        (!clears).then_some(index)
+    })
 }
 
 /// Names the innermost dimension that carries the pieces out of a buffer of `len` bytes.
