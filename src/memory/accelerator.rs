@@ -162,14 +162,17 @@ impl End<'_> {
 /// An accelerator. Any thread may call, and finds its own current context unchanged afterwards.
 ///
 /// Methods that say *may wait* can block until every stream of the device has drained, a parked one
-/// too. No other method waits for a stream that it was not given.
+/// too. Meanwhile CUDA also blocks other threads' copies and marks, so such a call must never begin
+/// while a gate is closed that only more copies can open. No other method waits for a stream that it
+/// was not given. Queueing work on a parked stream blocks once it holds about a thousand entries.
 pub(crate) trait Accelerator: Send + Sync {
     fn identity(&self) -> &Identity;
 
     /// Whether this device can copy to and from memory of the device `other`, which may be itself.
     fn reaches(&self, other: &Uuid) -> bool;
 
-    /// Does ahead of time whatever first use would otherwise do that may wait. Cheap when repeated.
+    /// Does ahead of time whatever first use would otherwise do that may wait. The first call may
+    /// wait; later ones are cheap.
     fn prepare(&self) -> Result<()>;
 
     /// Allocates `len > 0` bytes that work queued on `stream` from now on may use.
@@ -183,7 +186,9 @@ pub(crate) trait Accelerator: Send + Sync {
     unsafe fn free(&self, placement: Placement, span: Span, stream: StreamId);
 
     /// Makes a stream that does not synchronise with the default one. An `urgent` stream is for
-    /// rankwire's own copies, and runs while any number of ordinary streams are parked.
+    /// rankwire's own copies, and runs while any number of ordinary streams are parked, as long as
+    /// urgent streams [`follow`](Self::follow) no mark behind a closed gate. May wait, except for the
+    /// first eight urgent streams after [`prepare`](Self::prepare).
     fn create_stream(&self, urgent: bool) -> Result<StreamId>;
 
     /// Releases a stream from [`create_stream`](Self::create_stream). Its queued work still runs.
@@ -208,13 +213,15 @@ pub(crate) trait Accelerator: Send + Sync {
     fn recycle(&self, mark: Mark);
 
     /// Holds back work queued on `stream` from now on, without occupying the device's cores.
+    /// It calls [`prepare`](Self::prepare) first.
     fn park(&self, stream: StreamId) -> Result<Gate>;
 
     /// Lets a parked stream go on. Works even after the device has failed.
     fn release(&self, gate: Gate);
 
     /// Queues a copy of `len > 0` bytes. At most one end is host memory. After an error, part of
-    /// the copy may still be queued.
+    /// the copy may still be queued. With a host end that is not pinned, it may block until `stream`
+    /// has passed the copy.
     ///
     /// # Safety
     /// Both ends stay valid, and `to` otherwise unused, until `stream` has passed the copy. The

@@ -3,9 +3,9 @@
 //! A context feeds all its streams, whatever their priority, into a few hardware queues: by default
 //! eight for kernels and four for each direction of copy. A parked stream stops the queue it is in,
 //! and once all are stopped, the copy that would release it cannot run. So before that can happen,
-//! every urgent stream moves to a twin in a spare context, which has queues of its own. They move
-//! back when nothing is parked, because kernels of two contexts take turns like those of two
-//! processes.
+//! every urgent stream moves to a twin in a spare context, whose kernels have queues of their own.
+//! They move back when nothing is parked, because kernels of two contexts take turns like those of
+//! two processes.
 
 use std::ptr::null_mut;
 use std::sync::{Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
@@ -65,6 +65,10 @@ pub(super) struct Lane<'a> {
 impl Lane<'_> {
     pub fn is_urgent(&self) -> bool {
         self.urgent.is_some()
+    }
+
+    pub fn is_spare(&self) -> bool {
+        self.index == SPARE
     }
 
     /// Lets the stream move meanwhile, for a call that blocks.

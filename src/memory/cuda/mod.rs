@@ -1,6 +1,7 @@
 //! NVIDIA GPUs, through the CUDA driver, which is loaded at run time.
 
 mod alloc;
+mod copy;
 mod devices;
 mod driver;
 mod ipc;
@@ -11,7 +12,7 @@ mod rows;
 mod signals;
 mod tables;
 
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 
 use cudarc::driver::sys::CUdevice;
 
@@ -20,7 +21,6 @@ use self::driver::{Context, call, finished, raw};
 use self::ipc::Exports;
 use self::lanes::Lanes;
 pub(crate) use self::pointer::locate;
-use self::rows::Rows;
 use self::signals::Signals;
 use self::tables::Tables;
 use super::accelerator::{
@@ -42,6 +42,14 @@ struct Cuda {
     signals: Signals,
     tables: Tables,
     exports: Exports,
+    /// The address of the buffer for pageable memory, or zero until one is needed.
+    bounce: Mutex<u64>,
+}
+
+/// A context on the first GPU that is not its primary one.
+#[cfg(test)]
+pub(super) fn create_context() -> Result<u64> {
+    driver::start().and_then(|()| Context::create(0)).map(|context| context.0)
 }
 
 /// Notes the failure of a clean-up, which its caller can do nothing about.
@@ -69,29 +77,8 @@ impl Cuda {
             signals: Signals::default(),
             tables: Tables::default(),
             exports: Exports::default(),
+            bounce: Mutex::new(0),
         })
-    }
-
-    /// # Safety
-    /// As for [`Accelerator::copy`].
-    unsafe fn copy_by_kernel(&self, stream: StreamId, ends: [&End<'_>; 2], len: u64) -> Result<()> {
-        let tables =
-            [self.tables.get(self, ends[0].layout)?, self.tables.get(self, ends[1].layout)?];
-        let addresses =
-            tables.each_ref().map(|table| table.as_ref().map_or(0, |table| table.address));
-        let lane = self.lanes.enter(stream)?;
-        // SAFETY: the tables are held below until the kernel has finished.
-        unsafe { lane.site.kernel()?.launch(lane.stream, ends, addresses, len) }?;
-        if addresses == [0, 0] {
-            return Ok(());
-        }
-        let mark = self.signals.mark(&lane, false);
-        // An upload enters a lane while it holds the tables' lock.
-        drop(lane);
-        // With no mark to tell when the kernel is done, the tables are never used again.
-        let mark = mark.inspect_err(|_| std::mem::forget(tables.clone()))?;
-        self.tables.hold(self, mark, tables);
-        Ok(())
     }
 
     /// # Safety
@@ -194,24 +181,8 @@ impl Accelerator for Cuda {
 
     unsafe fn copy(&self, stream: StreamId, to: End<'_>, from: End<'_>, len: u64) -> Result<()> {
         End::check_pair(&to, &from, len)?;
-        let (inward, host) = (!to.host, to.host || from.host);
-        let (device, other) = if inward { (&to, &from) } else { (&from, &to) };
-        if let Some(other) = rows::contiguous(other, len) {
-            let lane = self.lanes.enter(stream)?;
-            // SAFETY: the rows are the bytes that the caller named.
-            let queue = |rows: Rows| unsafe { rows.queue(lane.stream, inward, host) };
-            if let Some(device) = rows::contiguous(device, len) {
-                return queue(Rows::single(device, other, len));
-            }
-            // The driver refuses rows that lie in several allocations. The kernel takes them, and
-            // writing some bytes twice does no harm.
-            let plan = host.then(|| rows::plan(device, other, len)).flatten();
-            if plan.is_some_and(|mut plan| plan.try_for_each(queue).is_ok()) {
-                return Ok(());
-            }
-        }
         // SAFETY: as the caller promises.
-        unsafe { self.copy_by_kernel(stream, [&to, &from], len) }
+        unsafe { self.queue_copy(stream, to, from, len) }
     }
 
     unsafe fn pin(&self, span: Span) -> Result<()> {
