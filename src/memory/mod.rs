@@ -1,6 +1,8 @@
 //! Where bytes live, and how they are copied.
 
 pub(crate) mod accelerator;
+#[cfg(test)]
+mod contract;
 pub(crate) mod cuda;
 pub(crate) mod emulated;
 mod fault;
