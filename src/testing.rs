@@ -15,8 +15,8 @@ use std::path::PathBuf;
 use std::process::{ExitCode, Termination};
 use std::time::Duration;
 
-use crate::Binding;
 use crate::launch::{Failure, Launch, Outcome};
+use crate::{Binding, Comm};
 
 /// In a rank: which of the test's calls it is to run, as `INDEX LINE`.
 const CALL: &str = "RANKWIRE_INTERNAL_TEST_CALL";
@@ -28,6 +28,19 @@ const PASSED: &str = "passed";
 thread_local! {
     /// The jobs that this test has called for so far. Each test has a thread of its own.
     static CALLS: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Runs `body` on `ranks` ranks. See [`Job::run`], and [`Job`] for options.
+///
+/// ```no_run
+/// rankwire::testing::run(4, |world| {
+///     assert_eq!(world.size(), 4);
+///     world.barrier()
+/// });
+/// ```
+#[track_caller]
+pub fn run<T: Termination>(ranks: usize, body: impl FnOnce(Comm) -> T) -> Finished {
+    Job::new(ranks).run(body)
 }
 
 /// A test's job, with options.
@@ -93,6 +106,27 @@ impl Job {
     /// timeout does not count.
     pub fn expect_failure(self) -> Self {
         Self { must_fail: true, ..self }
+    }
+
+    /// Runs `body` on every rank, between [`init`](crate::init) and [`Comm::shutdown`]. It may
+    /// return `()` or a `Result`. A rank that leaves messages unsent or unreceived fails, unless
+    /// `body` has shut it down itself.
+    ///
+    /// # Panics
+    /// As [`launch`](Self::launch) does.
+    #[track_caller]
+    pub fn run<T: Termination>(self, body: impl FnOnce(Comm) -> T) -> Finished {
+        self.launch(|| -> crate::Result<ExitCode> {
+            let world = crate::init()?;
+            let code = body(world.clone()).report();
+            if code == ExitCode::SUCCESS {
+                world.shutdown()?;
+            } else {
+                // Shutting down would wait for sends that nobody may receive now.
+                std::mem::forget(world);
+            }
+            Ok(code)
+        })
     }
 
     /// Runs `body` on every rank, and leaves it to `body` to join the job. It may return `()` or
