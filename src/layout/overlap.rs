@@ -21,7 +21,8 @@ pub(super) fn find(layout: &Layout) -> Option<String> {
     let last = tangled(&dimensions, high.abs_diff(low)).last()?;
     let (inner, suspect) = (&dimensions[..=last], name(&dimensions[last]));
 
-    // Nor can pieces that lie far apart and are each repeated without overlap, like parallel arrays.
+    // Nor can pieces that lie far apart and are each repeated without overlap, like parallel
+    // arrays.
     let longest = shape.spans().map(|(_, len)| len).max()?;
     let spread: u64 = inner.iter().map(reach).sum();
     let hulls = shape.spans().map(|(at, len)| (at, len + spread));

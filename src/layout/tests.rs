@@ -78,10 +78,18 @@ fn signed_extreme() -> impl Strategy<Value = isize> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 1000, failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig {
+        cases: 1000,
+        failure_persistence: None,
+        ..Default::default()
+    })]
 
     #[test]
-    fn any_range_of_the_message_walks_the_models_bytes(model in models(), skip in 0..400usize, len in 0..400usize) {
+    fn any_range_of_the_message_walks_the_models_bytes(
+        model in models(),
+        skip in 0..400usize,
+        len in 0..400usize,
+    ) {
         let (layout, offsets) = (model.build().unwrap(), model.offsets());
         prop_assert_eq!(layout.bytes(), offsets.len());
         prop_assert_eq!(&walk(&layout, 0, usize::MAX), &offsets);
@@ -93,7 +101,10 @@ proptest! {
     fn what_a_shape_claims_is_true(model in models()) {
         let (layout, offsets) = (model.build().unwrap(), model.offsets());
         let (shape, low, high) = (layout.shape(), offsets.iter().min(), offsets.iter().max());
-        prop_assert_eq!(layout.extent(), low.map_or(0, |low| *low)..high.map_or(0, |high| high + 1));
+        prop_assert_eq!(
+            layout.extent(),
+            low.map_or(0, |low| *low)..high.map_or(0, |high| high + 1)
+        );
         prop_assert!(shape.dimensions.len() <= MAX_DIMENSIONS);
         prop_assert!(shape.dimensions.iter().all(|dimension| dimension.count >= 2));
         prop_assert!(shape.alignment.is_power_of_two() && shape.alignment <= 16);
@@ -102,14 +113,19 @@ proptest! {
             prop_assert!(shape.uniform.is_none_or(|uniform| uniform == len));
         }
         if let Some(start) = layout.as_contiguous() {
-            prop_assert!(offsets.iter().copied().eq(start as isize..start as isize + offsets.len() as isize));
+            prop_assert!(
+                offsets.iter().copied().eq(start as isize..start as isize + offsets.len() as isize)
+            );
         }
         let rebuilt = Layout::from_parts(&shape.pieces, &shape.dimensions).unwrap();
         prop_assert_eq!(walk(&rebuilt, 0, usize::MAX), offsets);
     }
 
     #[test]
-    fn a_layout_is_refused_exactly_when_it_leaves_the_buffer(model in models(), len in 0..600isize) {
+    fn a_layout_is_refused_exactly_when_it_leaves_the_buffer(
+        model in models(),
+        len in 0..600isize,
+    ) {
         let outcome = model.build().unwrap().check_within(len as u64);
         prop_assert_eq!(outcome.is_ok(), model.offsets().iter().all(|at| (0..len).contains(at)));
         if outcome.is_err() {
@@ -125,13 +141,19 @@ proptest! {
     #[test]
     fn a_layout_is_refused_exactly_when_it_overlaps(model in models()) {
         let (outcome, offsets) = (model.build().unwrap().check_disjoint(), model.offsets());
-        prop_assert_eq!(outcome.is_ok(), offsets.iter().collect::<BTreeSet<_>>().len() == offsets.len());
+        prop_assert_eq!(
+            outcome.is_ok(),
+            offsets.iter().collect::<BTreeSet<_>>().len() == offsets.len()
+        );
         if outcome.is_err() {
             let message = refusal(outcome);
             if message.contains("entries") {
                 let [one, other, byte] = numbers(&message)[..] else { panic!("{message}") };
                 let covers = |entry: isize| {
-                    model.pieces.get(entry as usize).is_some_and(|&(at, len)| (at..at + len as isize).contains(&byte))
+                    model
+                        .pieces
+                        .get(entry as usize)
+                        .is_some_and(|&(at, len)| (at..at + len as isize).contains(&byte))
                 };
                 prop_assert!(one < other && covers(one) && covers(other), "{}", message);
             }
@@ -139,14 +161,20 @@ proptest! {
     }
 
     #[test]
-    fn a_subarray_is_its_elements_in_row_major_order(sides in vec((0..4usize, 0..4usize, 0..3usize), 0..5)) {
+    fn a_subarray_is_its_elements_in_row_major_order(
+        sides in vec((0..4usize, 0..4usize, 0..3usize), 0..5),
+    ) {
         let shape: Vec<_> = sides.iter().map(|(before, len, after)| before + len + after).collect();
         let ranges: Vec<_> = sides.iter().map(|&(before, len, _)| before..before + len).collect();
         let elements = shape.iter().zip(&ranges).fold(vec![0], |outer, (side, range)| {
             outer.iter().flat_map(|at| range.clone().map(move |index| at * side + index)).collect()
         });
-        let wanted: Vec<_> = elements.iter().flat_map(|&at| at as isize * 3..at as isize * 3 + 3).collect();
-        prop_assert_eq!(walk(&Layout::subarray::<[u8; 3]>(&shape, &ranges).unwrap(), 0, usize::MAX), wanted);
+        let wanted: Vec<_> =
+            elements.iter().flat_map(|&at| at as isize * 3..at as isize * 3 + 3).collect();
+        prop_assert_eq!(
+            walk(&Layout::subarray::<[u8; 3]>(&shape, &ranges).unwrap(), 0, usize::MAX),
+            wanted
+        );
     }
 
     #[test]
@@ -155,10 +183,15 @@ proptest! {
         repeats in vec((extreme(), signed_extreme()), 0..3),
         sizes in vec(extreme(), 3),
     ) {
-        let parts: Vec<_> = pieces.iter().map(|&(at, end)| Piece { offset: at as i64, end: end as u64 }).collect();
-        let by: Vec<_> = repeats.iter().map(|&(count, stride)| Dimension { count: count as u64, stride: stride as i64 }).collect();
+        let parts: Vec<_> =
+            pieces.iter().map(|&(at, end)| Piece { offset: at as i64, end: end as u64 }).collect();
+        let by: Vec<_> = repeats
+            .iter()
+            .map(|&(count, stride)| Dimension { count: count as u64, stride: stride as i64 })
+            .collect();
         let bytes = pieces.iter().map(|piece| piece.1 as u128).sum::<u128>();
-        let bytes = repeats.iter().fold(bytes, |bytes, repeat| bytes.saturating_mul(repeat.0 as u128));
+        let bytes =
+            repeats.iter().fold(bytes, |bytes, repeat| bytes.saturating_mul(repeat.0 as u128));
         let modelled = Model { pieces, repeats: repeats.clone() }.build();
         prop_assert!(modelled.as_ref().map_or(true, |layout| layout.bytes() as u128 == bytes));
         let built = [
@@ -171,8 +204,16 @@ proptest! {
         ];
         for layout in built.into_iter().flatten() {
             let (extent, last) = (layout.extent(), layout.bytes().saturating_sub(2));
-            prop_assert!([0, last / 2, last].iter().flat_map(|&skip| walk(&layout, skip, 9)).all(|at| extent.contains(&at)));
-            prop_assert_eq!(layout.check_within(sizes[2] as u64).is_ok(), extent.start >= 0 && extent.end as usize <= sizes[2]);
+            prop_assert!(
+                [0, last / 2, last]
+                    .iter()
+                    .flat_map(|&skip| walk(&layout, skip, 9))
+                    .all(|at| extent.contains(&at))
+            );
+            prop_assert_eq!(
+                layout.check_within(sizes[2] as u64).is_ok(),
+                extent.start >= 0 && extent.end as usize <= sizes[2]
+            );
             // Only that it answers, without spelling out a vast layout.
             if let Err(error) = layout.check_disjoint() {
                 prop_assert_eq!(error.kind(), ErrorKind::InvalidLayout);

@@ -163,8 +163,9 @@ impl End<'_> {
 ///
 /// Methods that say *may wait* can block until every stream of the device has drained, a parked one
 /// too. Meanwhile CUDA also blocks other threads' copies and marks, so such a call must never begin
-/// while a gate is closed that only more copies can open. No other method waits for a stream that it
-/// was not given. Queueing work on a parked stream blocks once it holds about a thousand entries.
+/// while a gate is closed that only more copies can open. No other method waits for a stream that
+/// it was not given. Queueing work on a parked stream blocks once it holds about a thousand
+/// entries.
 pub(crate) trait Accelerator: Send + Sync {
     fn identity(&self) -> &Identity;
 
@@ -187,8 +188,8 @@ pub(crate) trait Accelerator: Send + Sync {
 
     /// Makes a stream that does not synchronise with the default one. An `urgent` stream is for
     /// rankwire's own copies, and runs while any number of ordinary streams are parked, as long as
-    /// urgent streams [`follow`](Self::follow) no mark behind a closed gate. May wait, except for the
-    /// first eight urgent streams after [`prepare`](Self::prepare).
+    /// urgent streams [`follow`](Self::follow) no mark behind a closed gate. May wait, except for
+    /// the first eight urgent streams after [`prepare`](Self::prepare).
     fn create_stream(&self, urgent: bool) -> Result<StreamId>;
 
     /// Releases a stream from [`create_stream`](Self::create_stream). Its queued work still runs.
@@ -220,8 +221,8 @@ pub(crate) trait Accelerator: Send + Sync {
     fn release(&self, gate: Gate);
 
     /// Queues a copy of `len > 0` bytes. At most one end is host memory. After an error, part of
-    /// the copy may still be queued. With a host end that is not pinned, it may block until `stream`
-    /// has passed the copy.
+    /// the copy may still be queued. With a host end that is not pinned, it may block until
+    /// `stream` has passed the copy.
     ///
     /// # Safety
     /// Both ends stay valid, and `to` otherwise unused, until `stream` has passed the copy. The

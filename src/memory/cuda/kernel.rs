@@ -113,8 +113,8 @@ impl Kernel {
     /// Queues a copy between `ends`, the destination first.
     ///
     /// # Safety
-    /// As for `Accelerator::copy`. Each end whose layout has several pieces has them at its entry of
-    /// `tables`, until the stream has passed the copy. The kernel's context is current.
+    /// As for `Accelerator::copy`. Each end whose layout has several pieces has them at its entry
+    /// of `tables`, until the stream has passed the copy. The kernel's context is current.
     pub unsafe fn launch(
         &self,
         stream: CUstream,

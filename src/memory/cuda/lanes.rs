@@ -163,8 +163,8 @@ impl Lanes {
         let create = || {
             let site = Site::new(Context::create(self.device).map_err(|error| {
                 let message = format!(
-                    "stream-ordered transfers on {} streams need a second CUDA context, but {error}; \
-                     use fewer streams, or raise CUDA_DEVICE_MAX_CONNECTIONS",
+                    "stream-ordered transfers on {} streams need a second CUDA context, but \
+                     {error}; use fewer streams, or raise CUDA_DEVICE_MAX_CONNECTIONS",
                     self.crowd
                 );
                 Error::new(ErrorKind::Device, message)

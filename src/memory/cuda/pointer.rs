@@ -129,7 +129,8 @@ impl Pointer {
     }
 }
 
-/// The driver's query, if the driver is loaded. It is looked for only when a library has been added.
+/// The driver's query, if the driver is loaded. It is looked for only when a library has been
+/// added.
 #[inline]
 fn loaded_query() -> Option<Query> {
     static FOUND: OnceLock<Query> = OnceLock::new();

@@ -1,7 +1,8 @@
 //! Copies that the copy engines can do: plain ones, and rows at a fixed pitch.
 //!
 //! When two processes share a GPU, whatever needs its compute engine first waits for a context
-//! switch, which takes over ten times as long as a small copy. These copies avoid it where they can.
+//! switch, which takes over ten times as long as a small copy. These copies avoid it where they
+//! can.
 
 use std::ptr::null_mut;
 

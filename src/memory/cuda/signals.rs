@@ -81,7 +81,8 @@ impl Signals {
     pub fn mark(&self, lane: &Lane<'_>, watched: bool) -> Result<Mark> {
         let word = watched.then(|| self.word(|state| &mut state.mark_words)).transpose()?;
         let word = word.filter(|&word| {
-            // SAFETY: the word is pinned for good. Where the driver refuses, the event serves alone.
+            // SAFETY: the word is pinned for good. Where the driver refuses, the event serves
+            // alone.
             unsafe { call!(cuStreamWriteValue32_v2(lane.stream, word.address(), word.value, 0)) }
                 .inspect_err(|_| lock(&self.0).mark_words.push(word))
                 .is_ok()

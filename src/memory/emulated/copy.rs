@@ -63,7 +63,8 @@ impl Transfer {
                 let len = source.len.min(target.len);
                 let from = self.from.resolve(Span { len, ..source }, &mut from_block)?;
                 let to = self.to.resolve(Span { len, ..target }, &mut to_block)?;
-                // SAFETY: the two blocks keep device bytes mapped; the caller vouches for host ones.
+                // SAFETY: the two blocks keep device bytes mapped; the caller vouches for host
+                // ones.
                 unsafe { std::ptr::copy(from, to, len as usize) };
                 for span in [&mut source, &mut target] {
                     *span = Span { address: span.address + len, len: span.len - len };
