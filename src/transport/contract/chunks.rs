@@ -207,7 +207,9 @@ pub(crate) fn a_death_returns_chunks_and_spares_the_others<T: Transport>(
     drop([bench.ranks[2].take(), bench.ranks[3].take()]);
     bench.send(&spared[..8]);
     let doomed = [&begun[..], &never_sent, &unconnected].concat();
-    run(&mut bench.ranks, |ranks| has(&ranks[0], &doomed) && ranks[0].lost.len() == 2);
+    run(&mut bench.ranks, |ranks| {
+        has(&ranks[0], &doomed) && [2, 3].iter().all(|dead| ranks[0].lost.contains_key(dead))
+    });
     assert!(never_sent.iter().all(|chunk| bench.ranks[0].chunks[&chunk.token].is_err()));
     bench.send(&spared[8..]);
     if matches!(bench.ranks[0].get().reach(1), Reach::Network { direct: true, .. }) {

@@ -189,9 +189,9 @@ fn is_called(nic: &NicName, name: &str) -> bool {
     nic.interface == name || nic.interface.strip_suffix("-rdm") == Some(name)
 }
 
-/// "verbs" of "verbs;ofi_rxm".
+/// "verbs" of "verbs;ofi_rxm". What 1.17 calls "net" became "tcp", and answers to that too.
 fn core(provider: &str) -> &str {
-    provider.split(';').next().unwrap_or(provider)
+    if provider == "net" { "tcp" } else { provider.split(';').next().unwrap_or(provider) }
 }
 
 fn provider_rank(provider: &str) -> usize {

@@ -433,6 +433,19 @@ fn open_queue(
 /// The other one signals that the queue has entries, which the caller knows anyway. Under 1.17
 /// `fi_trywait` never clears that signal, so that an `FI_WAIT_FD` descriptor stays readable.
 fn socket_set(queue: &Object<sys::Cq>) -> Option<RawFd> {
+    // The list is brought up to date only by a wait, and one of a millisecond may end unbegun.
+    let after_waiting = |milliseconds| {
+        let mut entry = MaybeUninit::uninit();
+        // SAFETY: the queue is open, and nothing can complete on it yet.
+        unsafe {
+            ((*(*queue.0).ops).sread)(queue.0, entry.as_mut_ptr(), 1, null_mut(), milliseconds)
+        };
+        listed_set(queue)
+    };
+    listed_set(queue).or_else(|| [1, 2, 10].into_iter().find_map(after_waiting))
+}
+
+fn listed_set(queue: &Object<sys::Cq>) -> Option<RawFd> {
     let mut listed = [libc::pollfd { fd: -1, events: 0, revents: 0 }; 4];
     let mut list = sys::WaitList { change_index: 0, nfds: listed.len(), fd: listed.as_mut_ptr() };
     // SAFETY: the wait object of such a queue is this list, which has room for `nfds` entries.

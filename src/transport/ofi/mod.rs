@@ -366,7 +366,7 @@ impl Transport for Ofi {
         for (peer, contact) in (0..).zip(&self.contacts) {
             let tell = match contact.state {
                 State::Active => true,
-                State::Idle => self.size <= TELL_ALL_UP_TO || self.packets.counts(peer).1 > 0,
+                State::Idle => self.size <= TELL_ALL_UP_TO,
                 State::LeftUnseen | State::Lost(_) => false,
             };
             if tell && peer != self.rank {
@@ -380,6 +380,7 @@ impl Transport for Ofi {
                 owed.push(peer);
             }
         }
+        self.watch.request(Request::PartWithTheRest);
         // A peer hangs up once it has everything, and one that is leaving too wants nothing more.
         let (mut unread, mut descriptors) = (Inbox::default(), Vec::new());
         loop {

@@ -65,6 +65,7 @@ impl Ofi {
         let mut nics: Vec<_> = chosen.map(|place| offered[place].clone()).collect();
         nics.iter_mut().for_each(adjust);
         let first = &nics[0];
+        library.prepare(&first.name.provider);
         let interfaces: Vec<_> = nics.iter().map(|nic| &*nic.name.interface).collect();
         let place = format!("provider {} on {}", first.name.provider, interfaces.join(", "));
 
@@ -89,7 +90,11 @@ impl Ofi {
             description: format!("libfabric {}, {place}, {rails} rail{plural}", library.version()),
             direct: plans.iter().all(Plan::endpoint_per_peer),
             card: Card {
-                provider: first.name.provider.clone(),
+                // Both ends of rxm need the same settings, and those differ by version.
+                provider: match &first.name.provider {
+                    name if name.ends_with("rxm") => format!("{name}/{}", library.version()),
+                    name => name.clone(),
+                },
                 address_format: first.address_format,
                 tag_bits: first.tag_bits,
                 rails,

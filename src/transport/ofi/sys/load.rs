@@ -2,8 +2,8 @@
 
 use std::ffi::{CStr, CString, c_char, c_int};
 use std::ptr::{null, null_mut};
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::{Mutex, OnceLock};
 
 use super::{Fabric, FabricAttr, Info, Pointer};
 use crate::{Error, ErrorKind, Result};
@@ -45,12 +45,15 @@ pub(crate) struct Library {
 impl Library {
     pub fn get() -> Result<&'static Self> {
         static LIBRARY: OnceLock<Result<Library>> = OnceLock::new();
-        LIBRARY.get_or_init(|| Self::load(c"libfabric.so.1")).as_ref().map_err(Clone::clone)
+        let loaded = LIBRARY.get_or_init(|| {
+            let _handlers = SignalHandlers::save();
+            let _environment = Environment::extend(&DEFAULTS);
+            Self::load(c"libfabric.so.1")
+        });
+        loaded.as_ref().map_err(Clone::clone)
     }
 
     fn load(name: &CStr) -> Result<Self> {
-        let _handlers = SignalHandlers::save();
-        let _environment = Environment::extend(&DEFAULTS);
         // SAFETY: the name is a C string, and libfabric's constructors may run on any thread.
         let handle = unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL) };
         if handle.is_null() {
@@ -95,6 +98,25 @@ impl Library {
         match unsafe { (self.getinfo)(version, null(), null(), flags, hints, &mut list) } {
             0 => Ok(list),
             code => Err(-code),
+        }
+    }
+
+    /// Works around the faults of `provider`. To be called before its first endpoint is opened.
+    ///
+    /// rxm crashes if a connection ends in the middle of a segmented message (seen in 2.6), or over
+    /// tcp in the middle of a rendezvous (seen in 1.17). These settings turn those protocols off.
+    /// Each endpoint reads them anew, so they stay in the environment.
+    pub fn prepare(&self, provider: &str) {
+        static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+        let _guard = ONE_AT_A_TIME.lock();
+        let old_tcp = provider == "tcp;ofi_rxm" && self.version <= (1 << 16 | 17);
+        for (applies, name, value) in [
+            (provider.ends_with(";ofi_rxm"), "FI_OFI_RXM_SAR_LIMIT", "0"),
+            (old_tcp, "FI_OFI_RXM_EAGER_LIMIT", "1073741824"),
+        ] {
+            if applies && std::env::var_os(name).is_none() {
+                std::mem::forget(Environment::extend(&[(name, value)]));
+            }
         }
     }
 
@@ -242,8 +264,6 @@ mod tests {
 
     #[test]
     fn a_missing_library_says_what_to_install() {
-        // Loads must not overlap, so the real one goes first.
-        Library::get().unwrap();
         let error = Library::load(c"libfabric-absent.so.1").err().unwrap();
         assert_eq!(error.kind(), ErrorKind::Unavailable);
         let message = error.to_string();

@@ -208,6 +208,7 @@ structures! {
         read: unsafe extern "C" fn(*mut Cq, *mut CqEntry, usize) -> isize,
         readfrom: Unused,
         readerr: unsafe extern "C" fn(*mut Cq, *mut CqError, u64) -> isize,
+        sread: unsafe extern "C" fn(*mut Cq, *mut CqEntry, usize, Pointer, c_int) -> isize,
     }
     CqEntry = "fi_cq_msg_entry" {
         op_context: Pointer,

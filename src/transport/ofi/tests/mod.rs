@@ -56,6 +56,15 @@ mod four_rails {
     chunk_contract!(with_rails(4));
 }
 
+/// What `FI_PROVIDER=tcp` selects under libfabric 1.17.
+mod rxm_on_two_rails {
+    use super::*;
+
+    chunk_contract!(|size, _| job(size, |options| {
+        Ofi::open(OfiOptions { provider: Some("tcp;ofi_rxm".into()), rails: 2, ..options })
+    }));
+}
+
 /// The code that serves RDMA providers: rxm, one endpoint for all peers, registered memory and
 /// 48-bit tags.
 mod like_rdma {
@@ -133,7 +142,25 @@ fn close_gives_up_on_a_peer_that_never_polls() {
 }
 
 #[test]
+fn in_a_large_job_those_that_watch_still_see_an_orderly_end() {
+    let size = super::TELL_ALL_UP_TO as usize + 1;
+    let secret = fastrand::u128(..).to_le_bytes();
+    let mut pair = [0, 1].map(|rank| Ofi::open(options(rank, size, secret)).unwrap());
+    let mut cards = vec![pair[1].card(); size];
+    cards[0] = pair[0].card();
+    pair.iter_mut().for_each(|transport| transport.connect(cards.clone()).unwrap());
+    let mut ranks = ranks(pair.into());
+    ranks[0].get().watch(1);
+    linger(&mut ranks, Duration::from_secs(1));
+    ranks[1].take().close();
+    ranks[0].rest_until(|rank| !rank.lost.is_empty());
+    assert!(ranks[0].lost[&1].0);
+}
+
+#[test]
 fn missing_things_are_named_with_the_choices() {
+    let named = Ofi::open(OfiOptions { provider: Some("tcp".into()), ..options(0, 1, [0; 16]) });
+    assert_eq!(named.unwrap().describe(), plain(1)[0].describe());
     let survey = survey().unwrap();
     let (provider, _) =
         survey.providers.iter().find(|(_, all)| all.contains(&"lo".into())).unwrap();

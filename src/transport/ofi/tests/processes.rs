@@ -153,6 +153,8 @@ fn rails_cost_little_listen_on_loopback_and_leave_nothing_behind() {
         let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
         super::survey().unwrap();
         let (memory, open) = (private_kib(), descriptors());
+        // The providers' sockets of other tests come through the exec.
+        let inherited = listening().len();
         for (rails, threads) in [(1, 0), (4, 8)] {
             let mut bench = Bench::new(with_rails(rails), 2);
             greet(&mut bench.ranks, 0, 1);
@@ -162,7 +164,7 @@ fn rails_cost_little_listen_on_loopback_and_leave_nothing_behind() {
             assert_eq!(threads_named("rankwire-watch"), 2);
             assert!(private_kib() - memory < 24 << 10, "{} KiB", private_kib() - memory);
             let addresses = listening();
-            assert_eq!(addresses.len(), 2 * (2 + rails as usize));
+            assert_eq!(addresses.len() - inherited, 2 * (2 + rails as usize));
             assert!(addresses.iter().all(|address| address.ip().is_loopback()));
         }
         assert_eq!(descriptors(), open);

@@ -39,6 +39,8 @@ pub(super) enum Request {
     Watch(Peer, SocketAddr),
     /// The same, and says farewell on it.
     Part(Peer, SocketAddr, Farewell),
+    /// Tells every other peer that connects, or has, that this rank is leaving and sent it nothing.
+    PartWithTheRest,
     /// Closes the peer's connections, and accepts no more.
     Forget(Peer),
     /// Ends the thread once all farewells have left, or after this long.

@@ -11,6 +11,7 @@ use slab::Slab;
 
 use super::super::Report;
 use super::super::mailbox::Mailbox;
+use super::super::wire::Tally;
 use super::connection::{Connection, Heard};
 use super::{Farewell, Identity, Notice, Request};
 use crate::transport::Peer;
@@ -30,6 +31,8 @@ pub(super) struct Watcher {
     strangers: Vec<usize>,
     /// What to say on every connection with a peer, later ones included.
     farewells: FxHashMap<Peer, Farewell>,
+    /// What to say to all other peers.
+    last_farewell: Option<Farewell>,
     /// The peers of which nothing more is reported.
     ended: FxHashSet<Peer>,
     /// Connections that have just ended, and why.
@@ -54,6 +57,7 @@ impl Watcher {
             connections: Slab::new(),
             strangers: Vec::new(),
             farewells: FxHashMap::default(),
+            last_farewell: None,
             ended: FxHashSet::default(),
             broken: Vec::new(),
             stop_by: None,
@@ -111,6 +115,14 @@ impl Watcher {
                     self.advance(key);
                 }
             }
+            Request::PartWithTheRest => {
+                let farewell = *self.last_farewell.insert(Farewell::Leaving(Tally::default()));
+                for (_, connection) in &mut self.connections {
+                    if connection.peer.is_some_and(|peer| !self.farewells.contains_key(&peer)) {
+                        connection.say(farewell);
+                    }
+                }
+            }
             Request::Forget(peer) => self.forget(peer),
             Request::Stop(within) => self.stop_by = Some(Instant::now() + within),
         }
@@ -157,7 +169,9 @@ impl Watcher {
                     self.strangers.retain(|&stranger| stranger != key);
                     if self.ended.contains(&peer) {
                         self.connections.remove(key);
-                    } else if let Some(&farewell) = self.farewells.get(&peer) {
+                    } else if let Some(farewell) =
+                        self.farewells.get(&peer).copied().or(self.last_farewell)
+                    {
                         connection.say(farewell);
                     }
                 }
