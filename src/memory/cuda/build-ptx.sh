@@ -1,5 +1,6 @@
 #!/bin/sh
-# Regenerates kernel.ptx from kernel.cu. A driver loads only PTX from toolkits up to its own version,
+# Regenerates the PTX of the library's and the examples' kernels.
+# A driver loads only PTX from toolkits up to its own version,
 # so this takes the nvcc of CUDA 12.0, the oldest that rankwire supports. It needs no GPU:
 #
 #   micromamba create -p /tmp/nvcc -c conda-forge cuda-nvcc-impl=12.0
@@ -11,4 +12,6 @@ if ! "$nvcc" --version | grep -q 'release 12\.0,'; then
     exit 1
 fi
 cd "$(dirname "$0")"
-"$nvcc" --ptx --gpu-architecture=compute_50 --output-file kernel.ptx kernel.cu
+for kernel in kernel ../../../examples/common/kernels; do
+    "$nvcc" --ptx --gpu-architecture=compute_50 --output-file "$kernel.ptx" "$kernel.cu"
+done
