@@ -69,6 +69,7 @@ impl Comm {
             .engine()
             .lock()
             .wait(Call::new("synchronize", deadline), |state| state.take_stream_fault());
+        crate::memory::parking::catch_up();
         Ok(outcome.transpose().inspect_err(super::comm::blame)?.is_some())
     }
 }

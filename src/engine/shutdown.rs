@@ -40,6 +40,7 @@ impl Engine {
             drop(thread.join());
         }
         drop(exchange);
+        crate::memory::parking::catch_up();
         leftovers
     }
 }

@@ -1,12 +1,10 @@
 //! Order with the user's streams: requests that wait for them, and batches that they wait for.
 
-use std::sync::atomic::Ordering;
-
 use slab::Slab;
 
 use super::{Action, Engine, Hook, State, Storage};
 use crate::memory::accelerator::{Gate, Mark};
-use crate::memory::memories::PARKED;
+use crate::memory::parking::Parked;
 use crate::memory::readiness::{Queue, Readiness};
 use crate::proto::{Delivery, RequestId};
 use crate::{Error, ErrorKind, Result};
@@ -18,6 +16,7 @@ pub(super) enum Waiter {
 
 struct Batch {
     gates: Vec<(Queue, Gate)>,
+    parked: Option<Parked>,
     outcomes: Vec<Option<Result<Delivery>>>,
     open: usize,
     /// Whether nobody will ask for the outcomes.
@@ -69,9 +68,8 @@ impl Engine {
             let mut guard = self.lock();
             guard.check_open()?;
             queues.iter().try_for_each(|queue| guard.attach(&queue.device).map(drop))?;
-            // Under the lock, so that no call that waits for the device is under way.
-            PARKED.fetch_add(queues.len(), Ordering::Relaxed);
         }
+        let parked = Parked::announce();
         // All marks come before any gate: two streams may share a hardware queue.
         let (mut marks, mut gates) = (Vec::new(), Vec::new());
         let marked =
@@ -81,13 +79,13 @@ impl Engine {
         if let Err(error) = marked.and_then(|()| queues.iter().try_for_each(park)) {
             queues.iter().zip(marks).for_each(|(queue, mark)| queue.device.recycle(mark));
             gates.into_iter().for_each(|(queue, gate)| queue.device.release(gate));
-            PARKED.fetch_sub(queues.len(), Ordering::Relaxed);
             return Err(error);
         }
 
         let mut guard = self.lock();
         let batch = Batch {
             gates,
+            parked: Some(parked),
             outcomes: vec![None; entries.len()],
             open: entries.len() + 1,
             abandoned: false,
@@ -155,8 +153,8 @@ impl State {
                 poisoned.push((queue.clone(), error));
             }
             queue.device.release(gate);
-            PARKED.fetch_sub(1, Ordering::Relaxed);
         }
+        batch.parked = None;
         *open_batches -= 1;
         self.proto.news += 1;
         if batch.abandoned {

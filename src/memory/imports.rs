@@ -11,6 +11,7 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use super::accelerator::{Device, Export};
+use super::parking;
 use super::region::{DeviceIndex, Mapping};
 use crate::Result;
 use crate::transport::{Peer, Span};
@@ -41,21 +42,17 @@ impl Imports {
         Self { entries: Slab::new(), by_name: FxHashMap::default(), bytes: 0, limit }
     }
 
-    /// `may_close` is false while a stream is parked, because closing waits for every stream.
     pub fn open(
         &mut self,
         device: (DeviceIndex, &Device),
         peer: Peer,
         export: &Export,
-        may_close: bool,
     ) -> Result<Mapping> {
         let name = (device.0, peer, export.id);
         let key = match self.by_name.get(&name) {
             Some(&key) => key,
             None => {
-                if may_close {
-                    self.make_room(peer, export.span);
-                }
+                parking::if_clear(|| self.make_room(peer, export.span));
                 let here = device.1.import(export)?;
                 self.bytes += here.len;
                 let entry = Entry {

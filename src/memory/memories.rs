@@ -1,21 +1,16 @@
 //! The real [`Memory`]: the host, and each accelerator that a buffer has been seen on.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::accelerator::{Device, Export, Placement, Uuid};
-use super::host;
 use super::imports::Imports;
 use super::lanes::{Lane, Lanes};
 use super::packing::{Packers, end_of};
 use super::region::{Copying, DeviceIndex, Mapping, Memory, Move, Region};
+use super::{host, parking};
 use crate::config::Settings;
 use crate::transport::{Peer, Span, Token};
 use crate::{Error, ErrorKind, Result};
-
-/// The streams of this process that are parked behind a transfer. While there are any, a call that
-/// waits for the whole device could wait for the very thread that makes it.
-pub(crate) static PARKED: AtomicUsize = AtomicUsize::new(0);
 
 /// A message this long would push itself out of the cache, so it is written past the cache.
 const BYPASS_CACHE_FROM: u64 = 4 << 20;
@@ -73,9 +68,7 @@ impl Memories {
 
     /// Closes the mappings that have long been idle.
     pub fn tidy(&mut self) {
-        if PARKED.load(Ordering::Relaxed) == 0 {
-            self.imports.close_idle();
-        }
+        parking::if_clear(|| self.imports.close_idle());
     }
 
     /// Pins the staging memory around `address` for a device.
@@ -199,13 +192,7 @@ impl Memory for Memories {
     }
 
     fn import(&mut self, device: DeviceIndex, peer: Peer, export: &Export) -> Result<Mapping> {
-        let may_close = PARKED.load(Ordering::Relaxed) == 0;
-        self.imports.open(
-            (device, &self.devices[device as usize].lanes.device),
-            peer,
-            export,
-            may_close,
-        )
+        self.imports.open((device, &self.devices[device as usize].lanes.device), peer, export)
     }
 
     fn release(&mut self, mapping: Mapping) {

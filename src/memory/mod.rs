@@ -11,6 +11,7 @@ mod imports;
 mod lanes;
 pub(crate) mod memories;
 mod packing;
+pub(crate) mod parking;
 pub(crate) mod pool;
 pub(crate) mod readiness;
 pub(crate) mod region;

@@ -10,11 +10,14 @@ use super::{Placement, Stream};
 use crate::api::buffer::sealed::{Readable, Writable};
 use crate::engine::{Site, Storage};
 use crate::memory::accelerator::End;
-use crate::memory::emulated;
+use crate::memory::{emulated, parking};
 use crate::transport::Span;
 use crate::{Buffer, BufferMut, Error, ErrorKind, Result, View, ViewMut};
 
 /// `len` elements of device memory. Its transfers and copies are ordered with its [`Stream`].
+///
+/// Freeing waits for the whole device, except in [`Placement::Pool`]. So a buffer that is dropped
+/// while a [stream-ordered transfer](crate::Comm::enqueue) is pending is freed after it.
 pub struct DeviceBuffer<T> {
     stream: Stream,
     placement: Placement,
@@ -46,6 +49,7 @@ impl Stream {
         let bytes = bytes
             .ok_or_else(|| invalid(format!("{len} elements overflow the address space")))?
             as u64;
+        parking::catch_up();
         let address =
             if bytes == 0 { 0 } else { self.device().0.alloc(placement, bytes, self.0.id)? };
         Ok(DeviceBuffer {
@@ -209,9 +213,13 @@ impl<T: Pod> BufferMut for DeviceBuffer<T> {}
 
 impl<T> Drop for DeviceBuffer<T> {
     fn drop(&mut self) {
-        if self.span.len > 0 {
-            // SAFETY: `alloc_in` made it so, and no request borrows `self` any more.
-            unsafe { self.stream.device().0.free(self.placement, self.span, self.stream.0.id) };
+        let (stream, placement, span) = (self.stream.clone(), self.placement, self.span);
+        // SAFETY: `alloc_in` made it so, and no request borrows `self` any more.
+        let free = move || unsafe { stream.device().0.free(placement, span, stream.0.id) };
+        match placement {
+            _ if span.len == 0 => {}
+            Placement::Pool => free(),
+            _ => parking::when_clear(free),
         }
     }
 }

@@ -1,0 +1,58 @@
+//! Keeps calls that wait for a whole device apart from parked streams.
+//!
+//! Such a call, a free for instance, waits for a parked stream too, and meanwhile blocks the very
+//! copies that would release it. So none starts while a stream of this process is parked, and no
+//! stream is parked during one.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use super::accelerator::lock;
+
+type Action = Box<dyn FnOnce() + Send>;
+
+static PARKED: AtomicUsize = AtomicUsize::new(0);
+
+/// The calls that were put off. Its lock is held during any such call, and to raise [`PARKED`].
+static DEFERRED: Mutex<Vec<Action>> = Mutex::new(Vec::new());
+
+/// Counts as a parked stream until it is dropped.
+pub(crate) struct Parked(());
+
+impl Parked {
+    /// Waits for a call that is under way.
+    pub fn announce() -> Self {
+        let _calls = lock(&DEFERRED);
+        PARKED.fetch_add(1, Ordering::Relaxed);
+        Self(())
+    }
+}
+
+impl Drop for Parked {
+    fn drop(&mut self) {
+        PARKED.fetch_sub(1, Ordering::Release);
+    }
+}
+
+/// Runs `action` now if no stream is parked, and else at a later [`catch_up`].
+pub(crate) fn when_clear(action: impl FnOnce() + Send + 'static) {
+    lock(&DEFERRED).push(Box::new(action));
+    catch_up();
+}
+
+/// Runs what was put off, if no stream is parked.
+pub(crate) fn catch_up() {
+    let mut deferred = lock(&DEFERRED);
+    if PARKED.load(Ordering::Acquire) == 0 {
+        deferred.drain(..).for_each(|action| action());
+    }
+}
+
+/// Runs `action` only if it can start at once.
+pub(crate) fn if_clear(action: impl FnOnce()) {
+    if let Ok(_calls) = DEFERRED.try_lock()
+        && PARKED.load(Ordering::Acquire) == 0
+    {
+        action();
+    }
+}
