@@ -1,4 +1,22 @@
 //! MPI-style messages between ranks, built for GPU memory.
+//!
+//! ```
+//! let world = rankwire::init()?;
+//! let next = (world.rank() + 1) % world.size();
+//! let mut heard = [0u64];
+//! let status = world.sendrecv(&[world.rank() as u64], next, 0, &mut heard, rankwire::Source::Any, 0)?;
+//! assert_eq!(heard, [status.source as u64]);
+//! world.shutdown()?;
+//! # Ok::<(), rankwire::Error>(())
+//! ```
+//!
+//! Start it on four ranks with `rankwire run -n 4 PROGRAM`. From here, see [`Comm`] for the calls,
+//! [`Buffer`] for what they take, [`Layout`] for strided and paged data, and [`testing`] for tests.
+
+/// Keeps the README's program compiling.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
 
 mod api;
 mod boot;
