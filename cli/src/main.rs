@@ -1,5 +1,6 @@
 //! The `rankwire` command.
 
+mod bench;
 mod run;
 
 use std::process::ExitCode;
@@ -12,10 +13,13 @@ use clap::Parser;
 enum Command {
     /// Start the ranks of a job on this machine
     Run(run::Arguments),
+    /// Measure latency and bandwidth between two ranks
+    Bench(bench::Arguments),
 }
 
 fn main() -> ExitCode {
     match Command::parse_from(run::respell(std::env::args_os())) {
         Command::Run(arguments) => run::main(arguments),
+        Command::Bench(arguments) => bench::main(&arguments),
     }
 }

@@ -1,0 +1,52 @@
+//! One line of results.
+
+use serde::Serialize;
+
+use super::memory::Kind;
+use super::timing::Timing;
+
+/// What was measured. A figure that does not apply to the benchmark is `None`, and is not printed.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Record {
+    pub benchmark: &'static str,
+    pub memory: Vec<Kind>,
+    pub layout: String,
+    /// Which of several ways that are compared this is.
+    pub method: Option<&'static str>,
+    /// Of one message.
+    pub bytes: usize,
+    pub window: usize,
+    pub latency_us: Option<f64>,
+    pub p99_us: Option<f64>,
+    /// 10⁹ bytes per second.
+    pub gbps: Option<f64>,
+    /// The bandwidth of the window whose time is the 99th percentile.
+    pub p99_gbps: Option<f64>,
+    pub messages_per_s: Option<f64>,
+    pub cpu_s_per_gb: f64,
+    pub samples: usize,
+    pub path: String,
+    pub verified: bool,
+    pub fallbacks: Vec<String>,
+}
+
+impl Record {
+    /// For steps that each moved `messages`, one after the other.
+    pub fn latency(bytes: usize, messages: usize, timing: Timing) -> Self {
+        let each = |seconds: f64| Some(seconds * 1e6 / messages as f64);
+        let common = Self::timed(bytes, messages, timing);
+        Self { latency_us: each(timing.median), p99_us: each(timing.p99), ..common }
+    }
+
+    /// For steps that each moved `messages`, at the same time.
+    pub fn bandwidth(bytes: usize, messages: usize, timing: Timing) -> Self {
+        let rate = |seconds: f64| Some((messages * bytes) as f64 / 1e9 / seconds);
+        let common = Self::timed(bytes, messages, timing);
+        Self { gbps: rate(timing.median), p99_gbps: rate(timing.p99), ..common }
+    }
+
+    fn timed(bytes: usize, messages: usize, timing: Timing) -> Self {
+        let cpu_s_per_gb = timing.cpu / ((messages * bytes) as f64 / 1e9);
+        Self { bytes, window: 1, cpu_s_per_gb, samples: timing.samples, ..Self::default() }
+    }
+}
