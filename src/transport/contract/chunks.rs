@@ -220,6 +220,37 @@ pub(crate) fn a_death_returns_chunks_and_spares_the_others<T: Transport>(
     }
 }
 
+pub(crate) fn an_end_at_any_moment_gives_no_wrong_byte<T: Transport>(
+    make: impl Fn(usize, Span) -> Vec<T>,
+) {
+    let seed = fastrand::u64(..);
+    println!("seed {seed}");
+    let mut random = fastrand::Rng::with_seed(seed);
+    for _ in 0..6 {
+        let mut bench = Bench::new(&make, 2);
+        let len = 1 << random.usize(10..22);
+        let chunks = [bench.transfer(0, 1, 5, len), bench.transfer(1, 0, 5, len)].concat();
+        bench.send(&chunks);
+        for _ in 0..random.usize(..40) {
+            bench.ranks[random.usize(..2)].poll();
+            std::thread::sleep(Duration::from_micros(random.u64(..300)));
+        }
+        if random.bool() {
+            drop(bench.ranks[1].take());
+        } else {
+            let cutter = random.u32(..2);
+            bench.ranks[cutter as usize].get().cut(1 - cutter);
+        }
+        run(&mut bench.ranks, |ranks| has(&ranks[0], &chunks));
+        for &chunk in chunks.iter().filter(|chunk| chunk.to == 0) {
+            if bench.ranks[0].chunks[&chunk.token].is_ok() {
+                assert!(bench.target(chunk)[..len] == pattern(chunk.token, len));
+            }
+        }
+        linger(&mut bench.ranks, Duration::from_millis(50));
+    }
+}
+
 pub(crate) fn a_chunk_that_is_too_long_loses_the_peer_on_both_sides<T: Transport>(
     make: impl Fn(usize, Span) -> Vec<T>,
 ) {

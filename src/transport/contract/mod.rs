@@ -54,6 +54,7 @@ macro_rules! chunk_contract {
             chunks_precede_an_orderly_end
             a_cut_returns_chunks_in_flight
             a_death_returns_chunks_and_spares_the_others
+            an_end_at_any_moment_gives_no_wrong_byte
             a_chunk_that_is_too_long_loses_the_peer_on_both_sides
         }
     };

@@ -12,6 +12,7 @@ mod mailbox;
 mod nic;
 mod order;
 mod packets;
+mod port;
 mod rail;
 mod rails;
 mod setup;

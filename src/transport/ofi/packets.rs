@@ -4,20 +4,16 @@ use std::collections::VecDeque;
 use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
-use super::domain::{Completion, Domain, Taken};
+use super::domain::Completion;
 use super::nic::Nic;
 use super::order::Order;
-use super::wire::{self, HEADER, Header, Keys, Kind, MAX_PACKET, PACKET_TAG, Proof, RECORD_HEADER};
+use super::port::Port;
+use super::wire::{self, HEADER, Header, Keys, Kind, MAX_PACKET, Proof, RECORD_HEADER};
 use super::{Failures, Patience};
-use crate::transport::{Peer, Rest, Span};
+use crate::transport::{Peer, Rest};
 
-/// Buffers come in blocks of this many. The first block is for receiving.
-const BLOCK: usize = 32;
-
-const BUFFER: usize = MAX_PACKET.next_multiple_of(64);
-
-/// The most buffers that the sends to one peer hold.
-const WINDOW: u32 = 16;
+/// After this many receives in a row have failed, the endpoint counts as broken.
+const MAX_REFUSALS: u32 = 256;
 
 /// What this rank keeps for a peer that it has sent to or heard from.
 struct Stream {
@@ -38,72 +34,6 @@ struct Stream {
     closed: bool,
 }
 
-/// The endpoint and its buffers. A buffer's number is that of the operation that uses it.
-struct Port {
-    // Closed before the buffers are freed.
-    domain: Domain,
-    blocks: Vec<Vec<u8>>,
-    endpoint: usize,
-    inject_size: usize,
-    free: Vec<usize>,
-    /// For each buffer, where it was last sent.
-    destinations: Vec<Peer>,
-}
-
-impl Port {
-    fn grow(&mut self) -> Result<(), String> {
-        let mut block = vec![0; BLOCK * BUFFER];
-        let span = Span { address: block.as_mut_ptr() as u64, len: block.len() as u64 };
-        // SAFETY: the block is kept until after the domain is dropped.
-        unsafe { self.domain.register(self.endpoint, span) }?;
-        self.blocks.push(block);
-        let first = self.destinations.len();
-        self.destinations.resize(first + BLOCK, 0);
-        self.free.extend(first..first + BLOCK);
-        Ok(())
-    }
-
-    #[inline]
-    fn buffer(&mut self, number: usize) -> *mut u8 {
-        self.blocks[number / BLOCK].as_mut_ptr().wrapping_add(number % BLOCK * BUFFER)
-    }
-
-    /// Hands the provider a packet that is made of `parts`.
-    #[inline]
-    fn transmit(&mut self, peer: Peer, to: u64, in_flight: &mut u32, parts: [&[u8]; 2]) -> Taken {
-        let [first, second] = parts;
-        let len = first.len() + second.len();
-        if second.is_empty() && len <= self.inject_size {
-            return self.domain.inject(self.endpoint, first, to, PACKET_TAG);
-        }
-        if len > MAX_PACKET {
-            return Err(format!("a frame for it was too long, at {len} bytes"));
-        }
-        if *in_flight == WINDOW {
-            return Ok(false);
-        }
-        if self.free.is_empty() {
-            self.grow()?;
-        }
-        let number = self.free[self.free.len() - 1];
-        let buffer = self.buffer(number);
-        // SAFETY: the buffer is free and holds MAX_PACKET bytes. If the provider takes it, it is off
-        // the free list until its completion.
-        let taken = unsafe {
-            buffer.copy_from_nonoverlapping(first.as_ptr(), first.len());
-            buffer.add(first.len()).copy_from_nonoverlapping(second.as_ptr(), second.len());
-            let from = Span { address: buffer as u64, len: len as u64 };
-            self.domain.send(self.endpoint, number, from, to, PACKET_TAG)?
-        };
-        if taken {
-            self.free.pop();
-            self.destinations[number] = peer;
-            *in_flight += 1;
-        }
-        Ok(taken)
-    }
-}
-
 pub(super) struct Packets {
     port: Port,
     rank: Peer,
@@ -118,6 +48,7 @@ pub(super) struct Packets {
     /// Receive buffers that the provider does not hold: empty ones, and full ones with their length.
     unposted: Vec<usize>,
     arrived: Vec<(usize, usize)>,
+    refusals: u32,
     completions: Vec<Completion>,
     scratch: Vec<u8>,
     pub failures: Failures,
@@ -125,16 +56,7 @@ pub(super) struct Packets {
 
 impl Packets {
     pub fn new(nic: &Nic, rank: Peer, size: u32, keys: Keys) -> Result<Self, String> {
-        let mut domain = Domain::open(nic, size as usize)?;
-        let mut port = Port {
-            endpoint: domain.open_endpoint()?,
-            domain,
-            blocks: Vec::new(),
-            inject_size: nic.inject_size.min(MAX_PACKET),
-            free: Vec::new(),
-            destinations: Vec::new(),
-        };
-        port.grow()?;
+        let mut port = Port::open(nic, size as usize)?;
         let mut packets = Self {
             unposted: std::mem::take(&mut port.free),
             port,
@@ -146,6 +68,7 @@ impl Packets {
             patience: Patience::default(),
             in_flight: 0,
             arrived: Vec::new(),
+            refusals: 0,
             completions: Vec::new(),
             scratch: Vec::new(),
             failures: Vec::new(),
@@ -313,14 +236,13 @@ impl Packets {
         }
         let mut completions = std::mem::take(&mut self.completions);
         for Completion { op, outcome } in completions.drain(..) {
-            if op < BLOCK {
+            let Some(peer) = self.port.destinations[op] else {
                 // A failed receive does not say who was sending. If that was a peer, either it is
                 // dead or its next packet will show the gap.
                 self.arrived.push((op, outcome.unwrap_or(0).min(MAX_PACKET)));
                 continue;
-            }
+            };
             self.port.free.push(op);
-            let peer = self.port.destinations[op];
             let stream = self.stream(peer);
             if stream.to.is_some() {
                 stream.in_flight -= 1;
@@ -336,21 +258,25 @@ impl Packets {
 
     fn post_receives(&mut self) -> Result<(), String> {
         while let Some(&number) = self.unposted.last() {
-            let port = &mut self.port;
-            let into = Span { address: port.buffer(number) as u64, len: MAX_PACKET as u64 };
-            // Any tag matches, so that a stranger's message is dropped instead of being kept.
-            // SAFETY: the buffer is not touched again before its completion.
-            if !unsafe {
-                port.domain.receive(port.endpoint, number, into, PACKET_TAG, self.any_tag)
-            }? {
-                break;
+            match self.port.receive(number, self.any_tag) {
+                Ok(true) => self.refusals = 0,
+                Ok(false) => break,
+                Err(cause) if self.refusals == MAX_REFUSALS => return Err(cause),
+                // rxm fails a receive that matches the announced message of a peer that has died.
+                // It may yet complete, so its buffer is left with the provider and replaced.
+                Err(_) => {
+                    self.refusals += 1;
+                    let spare = self.port.spare()?;
+                    self.port.free.pop();
+                    self.unposted.insert(0, spare);
+                }
             }
             self.unposted.pop();
         }
         Ok(())
     }
 
-    /// Moves sends along, and gives `deliver` the records of at most [`BLOCK`] packets.
+    /// Moves sends along, and gives `deliver` the records of a bounded number of packets.
     #[inline]
     pub fn poll(&mut self, mut deliver: impl FnMut(Peer, Kind, &[u8])) {
         self.reap();
