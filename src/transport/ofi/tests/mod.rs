@@ -6,10 +6,13 @@ mod strangers;
 use std::time::Duration;
 
 use super::nic::Nic;
+use super::sys::Library;
 use super::{Ofi, OfiOptions, survey};
 use crate::ErrorKind;
 use crate::transport::contract::chunks::Bench;
-use crate::transport::contract::{chunk_contract, frame_contract, greet, linger, ranks, readable};
+use crate::transport::contract::{
+    chunk_contract, chunks, frame_contract, frames, greet, linger, ranks, readable,
+};
 use crate::transport::{Peer, Reach, Rest, Secret, Span, Transport};
 
 fn options(rank: Peer, size: usize, secret: Secret) -> OfiOptions {
@@ -56,23 +59,33 @@ mod four_rails {
     chunk_contract!(with_rails(4));
 }
 
-/// What `FI_PROVIDER=tcp` selects under libfabric 1.17.
-mod rxm_on_two_rails {
-    use super::*;
-
-    chunk_contract!(|size, _| job(size, |options| {
-        Ofi::open(OfiOptions { provider: Some("tcp;ofi_rxm".into()), rails: 2, ..options })
-    }));
+/// rxm, which `FI_PROVIDER=tcp` selects under libfabric 1.17. That of later versions can crash when
+/// a peer dies in mid-message, so there the cases with deaths take the native provider.
+fn rxm_if_sound() -> Option<String> {
+    Some(if Library::get().unwrap().version() == "1.17" { "tcp;ofi_rxm" } else { "tcp" }.into())
 }
 
-/// The code that serves RDMA providers: rxm, one endpoint for all peers, registered memory and
+#[test]
+fn rxm_carries_frames_and_chunks_on_two_rails() {
+    let make = |size| {
+        job(size, |options| {
+            Ofi::open(OfiOptions { provider: Some("tcp;ofi_rxm".into()), rails: 2, ..options })
+        })
+    };
+    frames::all_ranks_talk_to_all_at_once(make);
+    frames::a_frame_ends_a_rest(make);
+    chunks::chunks_of_every_size_find_their_tags(|size, _| make(size));
+    chunks::a_chunk_ends_a_rest(|size, _| make(size));
+}
+
+/// The code that serves RDMA providers: one endpoint for all peers, registered memory and
 /// 48-bit tags.
 mod like_rdma {
     use super::*;
 
     fn make(size: usize, staging: Span) -> Vec<Ofi> {
         job(size, |options| {
-            let provider = Some("tcp;ofi_rxm".into());
+            let provider = rxm_if_sound();
             let options = OfiOptions { provider, staging: [Span::default(), staging], ..options };
             Ofi::open_with(options, |nic: &mut Nic| (nic.registers, nic.tag_bits) = (true, 48))
         })
