@@ -74,7 +74,7 @@ impl<N: Transport, M: Memory> Proto<N, M> {
             let source = self.requests.get(RequestId(offer.send)).and_then(|it| it.region.device);
             return plain(if source == Some(here) { Route::Push } else { Route::Staged }, None);
         }
-        if self.link(peer).ipc_fault.is_some() {
+        if self.link(peer).ipc_fault.is_some() || offer.traits.contains(Traits::IPC_BROKEN) {
             return plain(Route::Staged, Some(Detour::Broken));
         }
         if !self.settings.ipc || !offer.traits.contains(Traits::IPC) {
@@ -184,11 +184,8 @@ impl<N: Transport, M: Memory> Proto<N, M> {
         };
         let fault = self.link(peer).ipc_fault.clone();
         let why = match detour {
-            Detour::TurnedOff | Detour::Broken if fault.is_some() => {
-                fault.as_deref().unwrap_or_default()
-            }
             Detour::TurnedOff => "RANKWIRE_IPC is off at one end",
-            Detour::Broken => "the peer could not share device memory",
+            Detour::Broken => fault.as_deref().unwrap_or("the peer could not share device memory"),
             Detour::Unreachable => "the two devices cannot reach each other's memory",
             Detour::NotExportable => {
                 self.export(region).err().unwrap_or("neither buffer can be exported")

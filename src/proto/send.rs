@@ -162,6 +162,7 @@ impl<N: Transport, M: Memory> Proto<N, M> {
         let mut traits = Traits::empty();
         traits.set(Traits::UNSTAGED, route::is_unstaged(reach, region));
         traits.set(Traits::IPC, self.settings.ipc && healthy);
+        traits.set(Traits::IPC_BROKEN, !healthy);
         if traits.contains(Traits::IPC) && matches!(reach, Reach::Shared { .. }) {
             traits.set(Traits::EXPORTABLE, self.export(region).is_ok());
         }

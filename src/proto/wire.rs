@@ -142,6 +142,8 @@ bitflags::bitflags! {
         const IPC = 4;
         /// The receiver can map it.
         const EXPORTABLE = 8;
+        /// Sharing device memory with this receiver has failed before.
+        const IPC_BROKEN = 16;
     }
 }
 

@@ -108,7 +108,10 @@ fn a_failed_import_falls_back_and_says_so_once(backend: Backend) {
                     .unwrap();
                     bufs.iter().zip(0..).for_each(|(buf, seed)| buf.check(seed));
                 }
-                assert_fallback(&r.stats(), "shm-pipeline", "mapping");
+                let fallbacks = r.stats().fallbacks;
+                assert_eq!(fallbacks.iter().map(|it| it.messages).max(), Some(6), "{fallbacks:?}");
+                let causes = ["mapping a peer's device memory", "the peer could not share"];
+                assert!(causes.iter().any(|it| fallbacks[0].reason.contains(it)), "{fallbacks:?}");
             });
         }
     });
