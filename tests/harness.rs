@@ -80,3 +80,12 @@ fn a_rank_that_is_meant_to_die_must_die() {
 fn only_the_rank_that_is_meant_to_die_may() {
     Job::new(2).expect_failure_of(1).launch::<()>(|| panic!("both"));
 }
+
+#[test]
+#[should_panic(expected = "1 message(s) unreceived")]
+fn a_message_that_is_left_over_fails_the_test() {
+    rankwire::testing::run(2, |world| match world.rank() {
+        0 => world.send(&[0u8][..], 1, 0),
+        _ => world.probe(0, 0).map(drop),
+    });
+}

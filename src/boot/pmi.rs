@@ -32,7 +32,7 @@ impl Dialect {
         let is_set = |name| std::env::var_os(name).is_some();
         if limits.get("rankwire").is_some() {
             Self::Rankwire
-        } else if is_set("HYDI_CONTROL_FD") || is_set("SLURM_STEP_ID") {
+        } else if is_set("MPI_LOCALNRANKS") || is_set("SLURM_STEP_ID") {
             Self::Names
         } else {
             Self::Plain

@@ -1,5 +1,6 @@
 //! Signals to the launcher.
 
+use std::io::{BufRead, BufReader};
 use std::os::unix::process::CommandExt;
 
 use rustix::process::{Pid, Signal};
@@ -78,4 +79,25 @@ fn a_reader_that_is_stuck_does_not_delay_a_signal() {
     running.signal(Signal::TERM);
     within_five_seconds("the rank is gone", || state(&pid).is_none());
     within_five_seconds("the launcher is gone", || running.child.try_wait().unwrap().is_some());
+}
+
+#[test]
+fn sigusr1_shows_what_real_ranks_wait_for() {
+    if std::env::var_os("RANKWIRE_RANK").is_some() {
+        let world = rankwire::init().unwrap();
+        println!("\nready");
+        world.recv(&mut [0u32; 4][..], 1 - world.rank(), 5).unwrap();
+    }
+    let test = std::thread::current().name().unwrap().to_owned();
+    let mut command = job("-n 2 --stall-timeout 0", "exec \"$0\" --exact --nocapture \"$1\"");
+    let mut running = Running::start(command.arg(std::env::current_exe().unwrap()).arg(test));
+    while running.line() != "ready" {}
+    let mut report = BufReader::new(running.child.stderr.take().unwrap()).lines();
+    // The first report may come before rank 1 has posted its receive.
+    loop {
+        running.signal(Signal::USR1);
+        if report.next().unwrap().unwrap().contains("waits to recv from rank 0, tag 5, 16 bytes") {
+            break;
+        }
+    }
 }
