@@ -56,7 +56,7 @@ fn the_emulated_devices_threads_do_not_hide_a_deadlock() {
 }
 
 #[test]
-#[ignore = "needs a CUDA GPU"]
+#[ignore = "needs an NVIDIA GPU"]
 fn the_cuda_drivers_threads_do_not_hide_a_deadlock() {
     deadlock_with_device_buffers(Device::cuda);
 }

@@ -43,6 +43,17 @@ fn nonsense() -> impl Strategy<Value = Vec<String>> {
     )
 }
 
+#[test]
+fn a_rank_that_gave_up_on_a_missing_one_is_not_named_beside_it() {
+    let mut server = Server::new(3);
+    server.ended(2);
+    for rank in [1, 0] {
+        server.handle(rank, &Line::new(b"cmd=barrier_in"));
+        assert_eq!(Line::new(server.outbox(rank)).get("ended"), Some("2"));
+        server.ended(rank);
+    }
+}
+
 proptest! {
     #[test]
     fn values_respect_the_launchers_limit(vallen_max in 10..2000usize, length in 0..1500usize) {

@@ -13,6 +13,8 @@ struct Client {
     outbox: Vec<u8>,
     in_barrier: bool,
     ended: bool,
+    /// A barrier failed for this rank, so its own end is not the cause of later failures.
+    excused: bool,
 }
 
 /// The key-value store and the barrier of one job.
@@ -83,7 +85,7 @@ impl Server {
     }
 
     fn settle_barrier(&mut self) {
-        let ended = self.ranks(|client| client.ended && !client.in_barrier);
+        let ended = self.ranks(|client| client.ended && !client.in_barrier && !client.excused);
         let answer = if !ended.is_empty() {
             // Not `barrier_out`, which some clients take for success whatever its `rc`.
             format!("barrier_failed rc=-1 ended={ended}")
@@ -94,6 +96,7 @@ impl Server {
         };
         for client in self.clients.iter_mut().filter(|client| client.in_barrier) {
             client.in_barrier = false;
+            client.excused |= !ended.is_empty();
             client.say(&answer);
         }
     }
