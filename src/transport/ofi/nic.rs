@@ -123,7 +123,8 @@ impl Nic {
             let info = &*list.first;
             let (endpoint, domain, fabric) =
                 (&*info.ep_attr, &*info.domain_attr, &*info.fabric_attr);
-            let is_ip = (sys::FI_SOCKADDR..=sys::FI_SOCKADDR_IN6).contains(&info.addr_format);
+            let is_ip = [sys::FI_SOCKADDR, sys::FI_SOCKADDR_IN, sys::FI_SOCKADDR_IN6]
+                .contains(&info.addr_format);
             let ip = (is_ip && !info.src_addr.is_null())
                 .then(|| ip_of(std::slice::from_raw_parts(info.src_addr.cast(), info.src_addrlen)));
             let tag_bits = match endpoint.mem_tag_format.leading_zeros() {
