@@ -78,8 +78,9 @@ pub(crate) trait Memory {
     /// Starts a copy of at least one byte.
     fn copy(&mut self, job: Move<'_>, token: Token) -> Copying;
 
-    /// Ends the moves of `message`, none of which is pending. Until this is done, their effect on a
-    /// buffer with a layout may lag behind, and that buffer may still be in use.
+    /// Ends the moves of `message`, none of which is pending. Until this is done, the effect of
+    /// several moves on a device buffer with a layout may lag behind, and that buffer may still be
+    /// in use.
     fn settle(&mut self, message: u64, token: Token) -> Copying;
 
     /// Adds the copies that have ended, in any order.

@@ -62,9 +62,7 @@ impl<N: Transport, M: Memory> Proto<N, M> {
     }
 
     pub(super) fn on_closing(&mut self, peer: Peer) {
-        if peer != self.rank {
-            self.depart(peer, error(ErrorKind::PeerLeft, peer, "has shut down"));
-        }
+        self.depart(peer, error(ErrorKind::PeerLeft, peer, "has shut down"));
     }
 
     pub(super) fn on_lost(&mut self, peer: Peer, orderly: bool, cause: &str) {
@@ -188,14 +186,13 @@ impl<N: Transport, M: Memory> Proto<N, M> {
                 (State::Claimed(_), _) => {}
                 // `Closing` must follow every offer and every accept.
                 (State::Queued(_), _) | (_, false) => return false,
-                _ => offered |= request.envelope.peer != self.rank,
+                _ => offered = true,
             }
         }
         if !std::mem::replace(&mut self.closing, true) {
             let known =
                 (0..).zip(&self.links).filter_map(|(peer, link)| link.as_ref().map(|_| peer));
             known.collect::<Vec<_>>().into_iter().for_each(|peer| self.tell_closing(peer));
-            self.depart(self.rank, error(ErrorKind::PeerLeft, self.rank, "has shut down"));
         }
         !offered && !self.is_busy()
     }

@@ -10,7 +10,7 @@ use super::loan::Shapes;
 use super::request::RequestId;
 use super::wire::{Frame, MAX_PAYLOAD};
 use super::{Proto, route};
-use crate::memory::accelerator::Uuid;
+
 use crate::memory::region::{DeviceIndex, Mapping, Memory};
 use crate::transport::{Peer, Reach, Transport};
 use crate::{Error, Path};
@@ -46,8 +46,8 @@ pub(super) struct Link {
     /// Why device memory cannot be shared with it.
     pub ipc_fault: Option<String>,
     pub shapes: Shapes,
-    /// The rings of its devices, as mapped on each of ours.
-    pub rings: Vec<(Uuid, DeviceIndex, Mapping)>,
+    /// The ring of each of its devices, by its index of that device, as mapped on each of ours.
+    pub rings: Vec<(DeviceIndex, DeviceIndex, Mapping)>,
 }
 
 impl Link {

@@ -184,7 +184,7 @@ impl<N: Transport, M: Memory> Proto<N, M> {
         match &request.state {
             State::Matched(Arrival::Offer(offer)) => Ok((*offer, request)),
             State::Moving(it)
-                if it.route == Route::Push || it.route == Route::Pull && !it.started =>
+                if it.is_live() && (it.lent || it.route == Route::Pull && !it.started) =>
             {
                 Ok((it.offer, request))
             }
@@ -216,7 +216,7 @@ impl<N: Transport, M: Memory> Proto<N, M> {
     ) -> Option<Region> {
         let mut rings = self.link(peer).rings.iter();
         let (.., ring) =
-            rings.find(|ring| (Some(ring.0), Some(ring.1)) == (offer.device, region.device))?;
+            rings.find(|ring| (ring.0, Some(ring.1)) == (offer.unit, region.device))?;
         Some(Region::contiguous(ring.span.address, ring.span.len, region.device))
     }
 
@@ -245,7 +245,7 @@ impl<N: Transport, M: Memory> Proto<N, M> {
     ) -> Result<(), Violation> {
         let (offer, request) = self.awaiting_route(peer, recv)?;
         let region = request.region.clone();
-        let (Some(there), Some(here)) = (offer.device, region.device) else {
+        let (Some(_), Some(here)) = (offer.device, region.device) else {
             return Err("a ring for a host buffer");
         };
         if self.mapped_ring(peer, &offer, &region).is_none() {
@@ -253,7 +253,7 @@ impl<N: Transport, M: Memory> Proto<N, M> {
                 Ok(mut ring) => {
                     // The driver may round the allocation up; the sender's pool does not.
                     ring.span.len = ring.span.len.min(export.span.len);
-                    self.link(peer).rings.push((there, here, ring));
+                    self.link(peer).rings.push((offer.unit, here, ring));
                 }
                 Err(error) => self.break_ipc(peer, &error.to_string()),
             }

@@ -221,8 +221,10 @@ impl<N: Transport, M: Memory> Proto<N, M> {
             }
             Frame::Cancelled { send } => self.on_cancelled(peer, send),
             Frame::Credit { cost } => {
+                let budget = self.budgets[peer as usize];
                 let link = self.link(peer);
-                link.credit = link.credit.checked_add(cost).ok_or("too much credit")?;
+                let credit = link.credit.checked_add(cost).filter(|&credit| credit <= budget);
+                link.credit = credit.ok_or("too much credit")?;
             }
             Frame::Closing => self.on_closing(peer),
             Frame::Shape { slot, last } => self.link(peer).shapes.learn(slot, last, payload)?,
@@ -242,7 +244,8 @@ impl<N: Transport, M: Memory> Proto<N, M> {
 
     /// Sends a frame whose payload is a cause for people to read.
     fn explain(&mut self, peer: Peer, frame: Frame, cause: &str) {
-        self.net.send(peer, frame.encode().as_bytes(), &cause.as_bytes()[..cause.len().min(1024)]);
+        let cause = &cause.as_bytes()[..cause.len().min(transfer::MAX_CAUSE)];
+        self.net.send(peer, frame.encode().as_bytes(), cause);
     }
 
     /// The open request that `peer` names by `id`, if it is one of that peer's.

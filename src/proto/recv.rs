@@ -223,7 +223,8 @@ impl<N: Transport, M: Memory> Proto<N, M> {
         loan: Option<Loan>,
     ) -> Result<(), Violation> {
         let id = RequestId(recv);
-        let Some(transfer) = self.named_by(peer, recv, false).and_then(Request::transfer) else {
+        let transfer = self.named_by(peer, recv, false).and_then(Request::transfer);
+        let Some(transfer) = transfer.filter(|transfer| transfer.is_live()) else {
             return Err("a go for a receive that awaits none");
         };
         let (route, len) = (transfer.route, transfer.len);

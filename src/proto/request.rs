@@ -198,9 +198,14 @@ impl Transfer {
         (offset, self.chunk.min(self.len - offset))
     }
 
+    /// Whether neither side has given it up or ended it. Only then may it start or change its route.
+    pub fn is_live(&self) -> bool {
+        self.error.is_none() && !self.doomed && !self.peer_ended
+    }
+
     /// Whether it may begin more chunks.
     pub fn is_running(&self) -> bool {
-        self.started && self.error.is_none() && !self.doomed && !self.peer_ended
+        self.started && self.is_live()
     }
 }
 

@@ -176,6 +176,7 @@ impl<N: Transport, M: Memory> Proto<N, M> {
             len: region.len,
             traits,
             device: region.device.map(|device| self.memory.uuid(device)),
+            unit: region.device.unwrap_or(0),
             max_chunk: max_chunk.min(route::MAX_CHUNK) as u32,
             wish: wish.unwrap_or(0).min(route::MAX_CHUNK) as u32,
         };
@@ -230,7 +231,9 @@ impl<N: Transport, M: Memory> Proto<N, M> {
     pub(super) fn commit(&mut self, id: RequestId) {
         let Some(request) = self.requests.get_mut(id) else { return };
         let peer = request.envelope.peer;
-        let Some(transfer) = request.transfer().filter(|it| !it.started) else { return };
+        let Some(transfer) = request.transfer().filter(|it| !it.started && it.is_live()) else {
+            return;
+        };
         transfer.started = true;
         let recv = transfer.remote;
         match transfer.route {

@@ -14,11 +14,18 @@ use crate::memory::region::{Memory, Region};
 use crate::transport::{ChunkTag, Peer, Span, Token, Transport};
 use crate::{Error, ErrorKind};
 
-/// The token of a chunk that no thing waits for.
-const UNWATCHED: Token = Token::MAX;
+/// The low half of the token of an empty chunk, which no thing waits for. The high half is its peer.
+const UNWATCHED: u32 = u32::MAX;
+
+/// The live chunks of a transfer lie within one block of this many, so that their tags differ.
+const TAG_BLOCK: u64 = 1 << 16;
+
+/// The most bytes of a cause that are sent, or kept.
+pub(super) const MAX_CAUSE: usize = 1024;
 
 pub(super) fn peer_failed(peer: Peer, cause: &[u8]) -> Error {
-    let message = format!("rank {peer} gave up the transfer: {}", String::from_utf8_lossy(cause));
+    let cause = String::from_utf8_lossy(&cause[..cause.len().min(MAX_CAUSE)]);
+    let message = format!("rank {peer} gave up the transfer: {cause}");
     Error::new(ErrorKind::PeerFailed, message).with_peer(peer)
 }
 
@@ -50,7 +57,8 @@ impl<N: Transport, M: Memory> Proto<N, M> {
             // The receiver's depth applies, through its grants.
             (Route::Network, true) => transfer.next < transfer.granted,
             (Route::Network, false) | (Route::Staged | Route::Ring, true) => {
-                transfer.next < transfer.chunks() && transfer.in_flight < transfer.depth
+                let depth = if transfer.next % TAG_BLOCK == 0 { 1 } else { transfer.depth };
+                transfer.next < transfer.chunks() && transfer.in_flight < depth
             }
             _ => false,
         };
@@ -88,13 +96,20 @@ impl<N: Transport, M: Memory> Proto<N, M> {
     pub(super) fn send_empty(&mut self, peer: Peer, tag: ChunkTag) {
         self.wired += 1;
         let nothing = Span { len: 0, ..self.pools[&super::SEND_POOL].span() };
-        self.net.send_chunk(peer, tag, nothing, UNWATCHED);
+        self.net.send_chunk(peer, tag, nothing, Token::from(peer) << 32 | Token::from(UNWATCHED));
     }
 
     pub(super) fn on_wired(&mut self, token: Token, outcome: Result<u64, String>) {
         self.wired -= 1;
+        if token as u32 == UNWATCHED {
+            // The receiver would wait for that chunk for ever.
+            return outcome
+                .err()
+                .into_iter()
+                .for_each(|cause| self.sever((token >> 32) as Peer, &cause));
+        }
         let woken = self.things.wake(Id::from_bits(token), Signal::Wired(outcome));
-        debug_assert!(woken.is_ok() || token == UNWATCHED, "a thing waits for each chunk");
+        debug_assert!(woken.is_ok(), "a thing waits for each chunk");
     }
 
     pub(super) fn on_chunk(
@@ -145,13 +160,16 @@ impl<N: Transport, M: Memory> Proto<N, M> {
         };
         let failure = cause.map(|cause| peer_failed(peer, cause));
         match (&mut request.state, failure) {
+            (State::Moving(it), None)
+                if Self::declares_success(it.route, request.sending) || !it.started =>
+            {
+                return Err("an early end");
+            }
             (State::Moving(transfer), failure) => {
                 (transfer.peer_ended, transfer.lent) = (true, false);
                 match failure {
                     Some(error) => self.fail(id, error),
-                    None if Self::declares_success(transfer.route, request.sending) => {
-                        return Err("an early end");
-                    }
+
                     None => self.conclude(id),
                 }
             }

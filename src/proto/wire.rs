@@ -165,6 +165,8 @@ pub(super) struct Offer {
     pub traits: Traits,
     /// Where the buffer is, if not on the host.
     pub device: Option<Uuid>,
+    /// The sender's own index of that device. Two contexts on one GPU share a UUID but not a ring.
+    pub unit: u32,
     /// The longest chunk that the sender can stage.
     pub max_chunk: u32,
     /// The chunk size that the sender's settings ask for, or zero.
@@ -184,7 +186,7 @@ pub(super) struct Loan {
 structs! {
     Span { address, len }
     Export { handle, id, span }
-    Offer { send, len, traits, device, max_chunk, wish }
+    Offer { send, len, traits, device, unit, max_chunk, wish }
     Loan { export, origin, shape }
 }
 
