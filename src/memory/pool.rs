@@ -70,6 +70,13 @@ impl<W> Pool<W> {
         self.high_water
     }
 
+    /// Whether all of `span` lies in slots.
+    #[cfg(test)]
+    pub fn is_held(&self, Span { address, len }: Span) -> bool {
+        let meets = |gap: &Span| gap.address < address + len && address < gap.address + gap.len;
+        len == 0 || !self.gaps.iter().any(meets)
+    }
+
     /// Small enough that a peer's share holds several, and so can overlap them.
     pub fn largest_slot(&self) -> u64 {
         self.span.len / 4 / ALIGNMENT * ALIGNMENT

@@ -13,6 +13,8 @@ mod recv;
 mod request;
 mod route;
 mod send;
+#[cfg(test)]
+mod sim;
 mod transfer;
 mod wire;
 

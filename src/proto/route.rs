@@ -16,7 +16,7 @@ pub(super) const MAX_CHUNK: u64 = 1 << 30;
 /// Two processes on one GPU pay two context switches for a trip through the device ring, so below
 /// this length the host ring is faster. Between two GPUs there is no such cost.
 const RING_FROM_SHARED_GPU: u64 = 8 * MIB;
-const RING_FROM: u64 = 64 * KIB;
+pub(super) const RING_FROM: u64 = 64 * KIB;
 
 /// What a host sender keeps in flight to one peer. More would only push the chunks out of the cache.
 pub(super) const HOST_WINDOW: u64 = 2 * MIB;

@@ -86,8 +86,10 @@ impl Recorder {
     /// Tells the user, whether or not anything listens to `tracing`.
     pub fn warn(&self, message: &str) {
         let line = format!("rankwire: rank {}: {message}\n", self.rank);
-        // With no stderr there is nobody to tell.
-        drop(std::io::stderr().write_all(line.as_bytes()));
+        // The simulator gives thousands of warnings. With no stderr there is nobody to tell.
+        if !cfg!(test) {
+            drop(std::io::stderr().write_all(line.as_bytes()));
+        }
     }
 
     pub fn snapshot(&self, pools: impl Iterator<Item = PoolUse>) -> Stats {
