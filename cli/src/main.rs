@@ -1,6 +1,7 @@
 //! The `rankwire` command.
 
 mod bench;
+mod info;
 mod run;
 
 use std::process::ExitCode;
@@ -15,11 +16,14 @@ enum Command {
     Run(run::Arguments),
     /// Measure latency and bandwidth between two ranks
     Bench(bench::Arguments),
+    /// Show the network, GPUs and topology of this machine, and the settings in force
+    Info(info::Arguments),
 }
 
 fn main() -> ExitCode {
     match Command::parse_from(run::respell(std::env::args_os())) {
         Command::Run(arguments) => run::main(arguments),
         Command::Bench(arguments) => bench::main(&arguments),
+        Command::Info(arguments) => info::main(&arguments),
     }
 }

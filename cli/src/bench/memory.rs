@@ -42,6 +42,11 @@ impl Kind {
         !matches!(self, Self::Host | Self::Mmap | Self::Pinned)
     }
 
+    /// Whether it is the memory of a real GPU.
+    pub fn is_on_gpu(self) -> bool {
+        self.is_on_device() && self != Self::Emulated
+    }
+
     pub fn name(self) -> String {
         format!("{self:?}").to_lowercase()
     }
@@ -86,6 +91,8 @@ pub struct Memory {
     pub kind: Kind,
     pub kinds: [Kind; 2],
     pub stream: Option<Stream>,
+    /// Whether both ranks use the same device.
+    pub one_device: bool,
     /// Both ranks' memory, in words.
     pub description: String,
 }
@@ -101,14 +108,15 @@ impl Choice {
         };
         let [first, second] = pair.share((kind, words, info.map(|info| info.uuid)))?;
         let kinds = [first.0, second.0];
+        let one_device = first.2.is_some() && first.2 == second.2;
         let mut description = format!("rank 0: {}; rank 1: {}", first.1, second.1);
         if kinds.contains(&Kind::Emulated) {
             let why = if self.memory.is_none() { "no GPU was found, and " } else { "" };
             description += &format!("; {why}emulated figures say nothing of a GPU's speed");
-        } else if first.2.is_some() && first.2 == second.2 {
+        } else if one_device {
             description += "; the ranks share one GPU";
         }
-        Ok(Memory { kind, kinds, stream, description })
+        Ok(Memory { kind, kinds, stream, one_device, description })
     }
 
     fn open_here(&self, pair: &Pair) -> Result<(Kind, Option<Stream>)> {
@@ -150,7 +158,7 @@ impl Memory {
     }
 
     fn back(&self, len: usize) -> Result<Backing> {
-        if !self.kind.is_on_device() || self.kind == Kind::Emulated {
+        if !self.kind.is_on_gpu() {
             check_room(len)?;
         }
         if let (Some(placement), Some(stream)) = (self.kind.placement(), &self.stream) {
@@ -193,6 +201,16 @@ pub struct Arena {
 }
 
 impl Arena {
+    /// Where a kernel finds the `len` bytes from offset `at` on.
+    pub fn kernel_address(&self, at: usize, len: usize) -> u64 {
+        assert!(at + len <= self.len, "a range leaves its arena");
+        let emulated = match &self.backing {
+            Backing::Device(buffer) => buffer.emulated_pointer(),
+            Backing::Mapped(_) => None,
+        };
+        emulated.map_or(self.address, |pointer| pointer as u64) + at as u64
+    }
+
     pub fn write(&mut self, at: usize, bytes: &[u8]) -> Result<()> {
         match &mut self.backing {
             Backing::Mapped(map) => map[at..][..bytes.len()].copy_from_slice(bytes),
@@ -209,22 +227,30 @@ impl Arena {
         Ok(())
     }
 
-    /// The bytes that `layout` picks from offset `at` on. Device memory is ordered with its stream,
-    /// as a program's buffers are.
+    /// `count` buffers, each the bytes that `layout` picks from its own `extent` of the arena.
+    /// Device memory is ordered with its stream, as a program's buffers are.
     ///
     /// # Safety
-    /// As for [`RawBuffer::new`]: the arena outlives every request that is given the result, and
+    /// As for [`RawBuffer::new`]: the arena outlives every request that is given one of them, and
     /// such requests and the arena's other users do not collide.
-    pub unsafe fn buffer(&self, at: usize, layout: &Layout) -> Result<RawBuffer> {
-        assert!(at + layout.extent().end as usize <= self.len, "a buffer leaves its arena");
-        // SAFETY: the bytes lie in the arena, which holds the stream; the rest is the caller's promise.
-        unsafe {
-            let buffer =
-                RawBuffer::with_layout((self.address + at as u64) as *const c_void, layout)?;
+    pub unsafe fn buffers(
+        &self,
+        count: usize,
+        extent: usize,
+        layout: &Layout,
+    ) -> Result<Vec<RawBuffer>> {
+        let fit = count * extent <= self.len && layout.extent().end as usize <= extent;
+        assert!(fit, "buffers leave their arena");
+        let buffer = |index: usize| {
+            let base = (self.address + (index * extent) as u64) as *const c_void;
+            // SAFETY: the bytes lie in the arena; the rest is the caller's promise.
+            let buffer = unsafe { RawBuffer::with_layout(base, layout) }?;
             Ok(match &self.stream {
-                Some(stream) => buffer.on_stream(stream.handle()),
+                // SAFETY: the arena holds the stream.
+                Some(stream) => unsafe { buffer.on_stream(stream.handle()) },
                 None => buffer,
             })
-        }
+        };
+        (0..count).map(buffer).collect()
     }
 }

@@ -20,13 +20,24 @@ const FIELDS: &[(&str, Option<(&str, usize)>)] = &[
     ("memory", None),
     ("layout", None),
     ("bytes", Some(("size", 9))),
-    ("method", Some(("method", 17))),
+    ("method", Some(("method", 11))),
     ("window", None),
+    ("threads", Some(("threads", 7))),
+    ("stream_ordered_us", Some(("stream-ordered µs", 17))),
+    ("host_synchronised_us", Some(("host-synchronised µs", 20))),
+    ("enqueue_us", Some(("enqueue µs/op", 13))),
+    ("transfer_us", Some(("transfer µs", 11))),
+    ("work_us", Some(("work µs", 9))),
+    ("total_us", Some(("both µs", 9))),
+    ("overlap_ratio", Some(("both/longer", 11))),
     ("latency_us", Some(("median µs", 9))),
     ("p99_us", Some(("p99 µs", 8))),
     ("messages_per_s", Some(("messages/s", 10))),
-    ("gbps", Some(("median GB/s", 11))),
+    ("gbps", Some(("GB/s", 9))),
     ("p99_gbps", Some(("p99 GB/s", 9))),
+    ("ceiling", None),
+    ("ceiling_gbps", None),
+    ("ceiling_share", Some(("of ceiling", 10))),
     ("cpu_s_per_gb", Some(("CPU s/GB", 9))),
     ("samples", None),
     ("path", Some(("path", 12))),
@@ -36,12 +47,14 @@ const FIELDS: &[(&str, Option<(&str, usize)>)] = &[
 
 pub struct Output {
     format: Format,
+    /// Whether any line may have a ceiling, so that all need its columns.
+    ceilings: bool,
     records: Vec<Record>,
 }
 
 impl Output {
-    pub fn new(format: Format) -> Self {
-        Self { format, records: Vec::new() }
+    pub fn new(format: Format, ceilings: bool) -> Self {
+        Self { format, ceilings, records: Vec::new() }
     }
 
     /// A remark for people. It keeps out of the way of formats that programs read.
@@ -55,9 +68,10 @@ impl Output {
 
     pub fn add(&mut self, record: Record) -> Result<()> {
         let value = serde_json::to_value(&record)?;
+        let blanks = self.ceilings && self.format != Format::Json;
         let fields = FIELDS.iter().map(|&(name, column)| (name, column, &value[name]));
         let (headings, cells): (Vec<_>, Vec<_>) = fields
-            .filter(|(.., value)| !value.is_null())
+            .filter(|(name, _, value)| !value.is_null() || blanks && name.starts_with("ceiling"))
             .filter_map(|(name, column, value)| match self.format {
                 Format::Json => Some((String::new(), format!("\"{name}\":{value}"))),
                 Format::Csv => Some((name.to_owned(), csv_cell(value))),
@@ -81,7 +95,15 @@ impl Output {
 
     /// Prints what the table had no room for.
     pub fn finish(self) -> Result<Vec<Record>> {
+        let mut named = Vec::new();
         for record in self.records.iter().filter(|_| self.format == Format::Table) {
+            if let (Some(ceiling), Some(gbps)) = (&record.ceiling, record.ceiling_gbps)
+                && !named.contains(&&record.path)
+            {
+                named.push(&record.path);
+                let (path, gbps) = (&record.path, show_figure(gbps));
+                self.note(&format!("ceiling of {path}: {gbps} GB/s, {ceiling}"))?;
+            }
             for fallback in &record.fallbacks {
                 self.note(&format!("fallback at {}: {fallback}", show_size(record.bytes)))?;
             }
@@ -94,6 +116,7 @@ fn plain(value: &Value) -> String {
     match value {
         Value::String(text) => text.clone(),
         Value::Array(items) => items.iter().map(plain).collect::<Vec<_>>().join(";"),
+        Value::Null => String::new(),
         other => other.to_string(),
     }
 }
@@ -111,7 +134,8 @@ fn table_cell(name: &str, value: &Value) -> String {
     match (name, value.as_f64()) {
         ("bytes", Some(bytes)) => show_size(bytes as usize),
         ("verified", _) => if value == true { "yes" } else { "NO" }.to_owned(),
-        (_, Some(figure)) => show_figure(figure),
+        ("ceiling_share", Some(share)) => format!("{:.1}%", 100.0 * share),
+        (_, Some(figure)) if value.is_f64() => show_figure(figure),
         _ => plain(value),
     }
 }

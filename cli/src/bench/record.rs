@@ -16,6 +16,18 @@ pub struct Record {
     /// Of one message.
     pub bytes: usize,
     pub window: usize,
+    pub threads: Option<usize>,
+    /// For one round of kernel, send, receive, kernel.
+    pub stream_ordered_us: Option<f64>,
+    pub host_synchronised_us: Option<f64>,
+    /// The host's time to enqueue one send or one receive.
+    pub enqueue_us: Option<f64>,
+    /// The transfer alone, the host work alone, and both at once.
+    pub transfer_us: Option<f64>,
+    pub work_us: Option<f64>,
+    pub total_us: Option<f64>,
+    /// The total over the longer of its parts.
+    pub overlap_ratio: Option<f64>,
     pub latency_us: Option<f64>,
     pub p99_us: Option<f64>,
     /// 10⁹ bytes per second.
@@ -23,6 +35,9 @@ pub struct Record {
     /// The bandwidth of the window whose time is the 99th percentile.
     pub p99_gbps: Option<f64>,
     pub messages_per_s: Option<f64>,
+    pub ceiling: Option<String>,
+    pub ceiling_gbps: Option<f64>,
+    pub ceiling_share: Option<f64>,
     pub cpu_s_per_gb: f64,
     pub samples: usize,
     pub path: String,
@@ -45,7 +60,8 @@ impl Record {
         Self { gbps: rate(timing.median), p99_gbps: rate(timing.p99), ..common }
     }
 
-    fn timed(bytes: usize, messages: usize, timing: Timing) -> Self {
+    /// With no figure yet but the CPU time.
+    pub fn timed(bytes: usize, messages: usize, timing: Timing) -> Self {
         let cpu_s_per_gb = timing.cpu / ((messages * bytes) as f64 / 1e9);
         Self { bytes, window: 1, cpu_s_per_gb, samples: timing.samples, ..Self::default() }
     }

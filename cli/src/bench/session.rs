@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use rankwire::Fallback;
 
+use super::ceiling::Ceilings;
 use super::memory::Memory;
 use super::output::Output;
 use super::pair::Pair;
@@ -22,6 +23,8 @@ pub struct Session<'a> {
     pub duration: Duration,
     /// Only rank 0 has one.
     pub output: Option<Output>,
+    /// `None` if no figure is to be compared with one.
+    pub ceilings: Option<Ceilings<'a>>,
     /// The counts when the last figure was handed in.
     pub fallbacks: Vec<Fallback>,
 }
@@ -29,7 +32,12 @@ pub struct Session<'a> {
 impl Session<'_> {
     /// Completes and prints `record`. Wrong data ends the run.
     pub fn report(&mut self, record: Record, verdict: Verdict) -> Result<()> {
+        let ceiling =
+            self.ceilings.as_mut().map(|all| all.of(&verdict.path)).transpose()?.flatten();
         let record = Record {
+            ceiling_gbps: ceiling.as_ref().map(|it| it.gbps),
+            ceiling_share: ceiling.as_ref().zip(record.gbps).map(|(it, gbps)| gbps / it.gbps),
+            ceiling: ceiling.map(|it| it.name),
             benchmark: self.benchmark,
             memory: self.memory.kinds.to_vec(),
             layout: self.shape.to_string(),

@@ -34,12 +34,25 @@ impl Step {
         if self == Self::OneWay { 1 } else { 2 }
     }
 
-    fn sends(self, pair: &Pair) -> bool {
+    pub fn sends(self, pair: &Pair) -> bool {
         self != Self::OneWay || pair.leads()
     }
 
-    fn receives(self, pair: &Pair) -> bool {
+    pub fn receives(self, pair: &Pair) -> bool {
         self != Self::OneWay || !pair.leads()
+    }
+
+    /// Leaves out the direction that this rank has no part in.
+    pub fn sides<'a>(
+        self,
+        pair: &Pair,
+        sends: &'a [RawBuffer],
+        receives: &'a mut [RawBuffer],
+    ) -> (&'a [RawBuffer], &'a mut [RawBuffer]) {
+        (
+            if self.sends(pair) { sends } else { &[] },
+            if self.receives(pair) { receives } else { &mut [] },
+        )
     }
 }
 
@@ -64,11 +77,9 @@ impl Buffers {
     /// Lays out `window` messages of `bytes` each way.
     pub fn traffic(&mut self, shape: Shape, bytes: usize, window: usize) -> Result<Traffic<'_>> {
         let (extent, geometry) = (shape.extent(bytes)?, shape.geometry(bytes)?);
-        let carve = |arena: &Arena, layout| -> Result<Vec<_>> {
-            // SAFETY: the buffers do not overlap, and `Traffic` borrows the arenas. Each step ends
-            // its requests before it returns, and only between steps are the arenas used otherwise.
-            (0..window).map(|index| unsafe { arena.buffer(index * extent, layout) }).collect()
-        };
+        // SAFETY: `Traffic` borrows the arenas. Each step ends its requests before it returns, and
+        // only between steps are the arenas used otherwise.
+        let carve = |arena: &Arena, layout| unsafe { arena.buffers(window, extent, layout) };
         Ok(Traffic {
             sends: carve(&self.outgoing, &geometry.send)?,
             receives: carve(&self.incoming, &geometry.receive)?,
@@ -82,8 +93,9 @@ impl Buffers {
 pub struct Traffic<'a> {
     pub sends: Vec<RawBuffer>,
     pub receives: Vec<RawBuffer>,
-    buffers: &'a mut Buffers,
-    extent: usize,
+    pub buffers: &'a mut Buffers,
+    /// The distance between the buffers of two messages.
+    pub extent: usize,
     moves: Vec<Move>,
 }
 
@@ -94,6 +106,17 @@ pub struct Verdict {
     pub path: String,
     /// Where the data was wrong, if it was.
     pub fault: Option<String>,
+}
+
+impl Verdict {
+    /// Joins what the two ranks found.
+    pub fn of(pair: &Pair, seen: &[Status], fault: Option<String>) -> Result<Self> {
+        let paths = seen.iter().filter_map(|status| Some(status.path?.to_string()));
+        let [(paths, fault), (other_paths, other_fault)] =
+            pair.share((BTreeSet::from_iter(paths), fault))?;
+        let path = Vec::from_iter(paths.union(&other_paths).map(String::as_str)).join("+");
+        Ok(Self { path, fault: fault.or(other_fault) })
+    }
 }
 
 impl Traffic<'_> {
@@ -112,8 +135,7 @@ impl Traffic<'_> {
             seen.into_iter().for_each(|seen| seen.push(status));
             return Ok(());
         }
-        let receives = if step.receives(pair) { &mut self.receives[..] } else { &mut [] };
-        let sends = if step.sends(pair) { &self.sends[..] } else { &[] };
+        let (sends, receives) = step.sides(pair, &self.sends, &mut self.receives);
         exchange(pair, TAG_DATA, sends, receives, seen)?;
         Ok(pair.acknowledge()?)
     }
@@ -154,11 +176,7 @@ impl Traffic<'_> {
                 "rank {rank} found wrong data at byte {byte} of the buffer of message {message}"
             )
         });
-        let paths = seen.iter().filter_map(|status| Some(status.path?.to_string()));
-        let [(paths, fault), (other_paths, other_fault)] =
-            pair.share((BTreeSet::from_iter(paths), fault))?;
-        let path = Vec::from_iter(paths.union(&other_paths).map(String::as_str)).join("+");
-        Ok(Verdict { path, fault: fault.or(other_fault) })
+        Verdict::of(pair, &seen, fault)
     }
 }
 

@@ -1,5 +1,8 @@
 //! Sizes and figures as text.
 
+pub const KIB: usize = 1 << 10;
+pub const MIB: usize = 1 << 20;
+
 /// No buffer is larger, so that sums and products of sizes cannot overflow.
 const MAX_SIZE: u64 = 1 << 40;
 
