@@ -155,6 +155,13 @@ impl<B: Send + 'static> Request<B> {
         super::test_all([self])
     }
 
+    /// Whether the request is known to have ended, as a small send often has from the start. Unlike
+    /// [`test`](Self::test) it makes no progress and takes no lock, so `false` says nothing.
+    #[inline]
+    pub fn has_ended(&self) -> bool {
+        matches!(self.progress, Progress::Ended(_))
+    }
+
     /// The result, if the request has ended. Like [`test`](Self::test), it makes progress.
     pub fn result(&mut self) -> Option<Result<Status>> {
         let result = self.test().then(|| self.comm.conclude("test", &self.progress, None))??;
