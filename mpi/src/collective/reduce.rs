@@ -1,0 +1,174 @@
+//! Reductions. They are computed in host memory, in the order of the ranks, by a tree that depends
+//! only on their number, so that a floating-point result is the same in every run and on every rank.
+
+use std::ffi::c_int;
+
+use rankwire::Comm;
+
+use super::arithmetic::{self, Kernel};
+use super::movement::broadcast;
+use super::op::Function;
+use super::{TAG, checked_root, each, family};
+use crate::abi::*;
+use crate::arguments::{Integer, show};
+use crate::comm::Communicator;
+use crate::datatype::pack::{copy, zeroed};
+use crate::datatype::{Data, Datatype, TypeRef, overflow};
+use crate::error::{Result, fail};
+
+enum Method {
+    Predefined(Kernel),
+    User(Function, DatatypeHandle),
+}
+
+/// A checked operation, and the `count` of `element` that it is applied to.
+struct Reduction {
+    method: Method,
+    element: TypeRef,
+    count: usize,
+}
+
+/// One operand in host memory, laid out as its elements are in a program's buffer.
+struct Operand {
+    /// Aligned for any C type.
+    _storage: Vec<u128>,
+    base: Address,
+    data: Data,
+}
+
+impl Reduction {
+    fn new(count: impl Integer, handle: DatatypeHandle, op: OpHandle) -> Result<Self> {
+        let (count, datatype) = (count.count()?, Datatype::committed(handle)?);
+        if let Some(function) = Function::of(op)? {
+            function.check_count(count)?;
+            return Ok(Self { method: Method::User(function, handle), element: datatype, count });
+        }
+        let found = datatype.uniform.and_then(|it| Some((it, arithmetic::kernel(op, it)?)));
+        let Some((element, kernel)) = found else {
+            let name = datatype.name();
+            let name = if name.is_empty() { "this derived datatype".into() } else { show(&name) };
+            fail!(MPI_ERR_OP, "the operation is not defined for {name}");
+        };
+        let element = Datatype::of(element)?;
+        let count = datatype.bytes(count)? / element.size;
+        Ok(Self { method: Method::Predefined(kernel), element, count })
+    }
+
+    fn operand(&self) -> Result<Operand> {
+        const UNIT: isize = size_of::<u128>() as isize;
+        let Datatype { hull, bounds, .. } = &*self.element;
+        let reach = (self.count.saturating_sub(1) as isize).checked_mul(self.element.extent());
+        let reach = reach.filter(|reach| reach.unsigned_abs() < 1 << 60).ok_or_else(overflow)?;
+        // A function may assign whole structs, and so touch the padding up to the bounds.
+        let low = (hull.start.min(bounds.start) + reach.min(0)).div_euclid(UNIT) * UNIT;
+        let high = hull.end.max(bounds.end) + reach.max(0);
+        let mut storage = zeroed::<u128>(((high - low) / UNIT) as usize + 1)?;
+        let base = Address(storage.as_mut_ptr() as usize).offset(-low);
+        Ok(Operand { data: self.element.describe(base, self.count)?, base, _storage: storage })
+    }
+
+    fn load(&self, from: &Data) -> Result<Operand> {
+        let operand = self.operand()?;
+        copy(&from.raw, operand.data.raw.clone()).map(|()| operand)
+    }
+
+    /// Makes `right` the result of `left` and `right`.
+    fn combine(&self, left: &Operand, right: &mut Operand) {
+        // SAFETY: `operand` made both for `count` elements, and they are different allocations.
+        unsafe {
+            match self.method {
+                _ if self.count == 0 => {}
+                Method::Predefined(kernel) => kernel(left.base, right.base, self.count),
+                Method::User(function, handle) => {
+                    function.call(left.base, right.base, self.count, handle);
+                }
+            }
+        }
+    }
+
+    /// Reduces everyone's `own` into `result`, which only `root` has.
+    fn run(&self, comm: &Comm, own: &Data, result: Option<&Data>, root: usize) -> Result {
+        let (parent, children) = family(comm.rank(), comm.size());
+        let mut children = children.peekable();
+        let to = parent.unwrap_or(root);
+        let (mut total, mut gathered) = (None, Ok(()));
+        if children.peek().is_some() || to == comm.rank() {
+            let (mut left, mut right) = (self.load(own)?, self.operand()?);
+            gathered = each(children.map(|child| {
+                comm.recv(right.data.raw.clone(), child, TAG)?;
+                self.combine(&left, &mut right);
+                std::mem::swap(&mut left, &mut right);
+                Ok(())
+            }));
+            total = Some(left);
+        }
+        let total = &total.as_ref().map_or(own, |total| &total.data).raw;
+        match result {
+            Some(result) if root == 0 => copy(total, result.raw.clone())?,
+            Some(result) => {
+                comm.send(total, to, TAG)?;
+                comm.recv(result.raw.clone(), 0, TAG)?;
+            }
+            None => comm.send(total, to, TAG)?,
+        }
+        gathered
+    }
+}
+
+/// A rank's contribution and its buffer for the result.
+fn buffers(
+    from: Address,
+    to: Address,
+    count: impl Integer,
+    datatype: DatatypeHandle,
+) -> Result<[Data; 2]> {
+    let from = if from == MPI_IN_PLACE { to } else { from };
+    Ok([Data::new(from, count, datatype)?, Data::new(to, count, datatype)?])
+}
+
+pub fn reduce(
+    from: Address,
+    to: Address,
+    count: impl Integer,
+    datatype: DatatypeHandle,
+    op: OpHandle,
+    root: c_int,
+    comm: CommHandle,
+) -> Result {
+    let comm = &Communicator::of(comm)?.private;
+    let (reduction, root) = (Reduction::new(count, datatype, op)?, checked_root(comm, root)?);
+    if comm.rank() != root {
+        return reduction.run(comm, &Data::new(from, count, datatype)?, None, root);
+    }
+    let [own, result] = buffers(from, to, count, datatype)?;
+    reduction.run(comm, &own, Some(&result), root)
+}
+
+pub fn allreduce(
+    from: Address,
+    to: Address,
+    count: impl Integer,
+    datatype: DatatypeHandle,
+    op: OpHandle,
+    comm: CommHandle,
+) -> Result {
+    let comm = &Communicator::of(comm)?.private;
+    let reduction = Reduction::new(count, datatype, op)?;
+    let [own, result] = buffers(from, to, count, datatype)?;
+    reduction.run(comm, &own, (comm.rank() == 0).then_some(&result), 0)?;
+    broadcast(comm, &result, 0)
+}
+
+pub fn reduce_local(
+    from: Address,
+    to: Address,
+    count: impl Integer,
+    datatype: DatatypeHandle,
+    op: OpHandle,
+) -> Result {
+    let reduction = Reduction::new(count, datatype, op)?;
+    let (from, to) = (Data::new(from, count, datatype)?, Data::new(to, count, datatype)?);
+    let mut result = reduction.load(&to)?;
+    reduction.combine(&reduction.load(&from)?, &mut result);
+    copy(&result.data.raw, to.raw)
+}

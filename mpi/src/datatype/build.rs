@@ -1,0 +1,292 @@
+//! The datatype constructors.
+
+use std::ffi::c_int;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::query::Recipe;
+use super::{Datatype, TYPES, TypeRef, overflow, predefined};
+use crate::abi::*;
+use crate::arguments::{Array, Integer};
+use crate::error::{Result, fail};
+
+/// No offset or size may pass this, so that the sum of a few never overflows.
+const LIMIT: isize = 1 << 60;
+
+fn bounded(value: Option<isize>) -> Result<isize> {
+    value.filter(|value| (-LIMIT..=LIMIT).contains(value)).ok_or_else(overflow)
+}
+
+fn product(one: isize, other: isize) -> Result<isize> {
+    bounded(one.checked_mul(other))
+}
+
+/// Gathers blocks into a datatype.
+#[derive(Default)]
+pub struct Builder {
+    made: Datatype,
+    /// The bounds of the blocks that were resized, and of the others.
+    marked: Option<Range<isize>>,
+    natural: Option<Range<isize>>,
+    hull: Option<Range<isize>>,
+}
+
+impl Builder {
+    /// Adds `old` at `offset`, repeated by each count and stride of `dimensions`, innermost first.
+    pub fn add(&mut self, old: &TypeRef, offset: isize, dimensions: &[(usize, isize)]) -> Result {
+        if dimensions.iter().any(|&(count, _)| count == 0) || old.size == 0 && !old.resized {
+            return Ok(());
+        }
+        let (mut copies, mut low) = (1, bounded(Some(offset))?);
+        let mut high = low;
+        for &(count, stride) in dimensions {
+            let reach = product(count as isize - 1, stride)?;
+            copies = product(copies, count as isize)?;
+            (low, high) = (bounded(Some(low + reach.min(0)))?, bounded(Some(high + reach.max(0)))?);
+        }
+        let widen = |all: &mut Option<Range<isize>>, one: &Range<isize>| -> Result {
+            let (start, end) = (bounded(Some(one.start + low))?, bounded(Some(one.end + high))?);
+            let before = all.take().unwrap_or(start..end);
+            *all = Some(before.start.min(start)..before.end.max(end));
+            Ok(())
+        };
+        widen(if old.resized { &mut self.marked } else { &mut self.natural }, &old.bounds)?;
+        if old.size == 0 {
+            return Ok(());
+        }
+        widen(&mut self.hull, &old.hull)?;
+        let made = &mut self.made;
+        made.size =
+            bounded(Some(made.size as isize + product(copies, old.size as isize)?))? as usize;
+        made.elements += copies as usize * old.elements;
+        made.alignment = made.alignment.max(old.alignment);
+        made.uniform = old.uniform.filter(|_| made.parts.is_empty() || made.uniform == old.uniform);
+        match made.parts.last_mut() {
+            Some((count, last)) if std::ptr::eq(&**last, &**old) => *count += copies as usize,
+            _ => made.parts.push((copies as usize, old.clone())),
+        }
+        let repeat =
+            |pattern: super::Pattern, &(count, stride): &_| pattern.repeated(count, stride);
+        made.pattern.append(dimensions.iter().fold(old.pattern.clone(), repeat).shifted(offset))
+    }
+
+    fn add_block(&mut self, old: &TypeRef, offset: isize, len: impl Integer) -> Result {
+        self.add(old, offset, &[(block_length(len)?, old.extent())])
+    }
+
+    fn finish(self) -> Datatype {
+        Datatype {
+            resized: self.marked.is_some(),
+            bounds: self.marked.or(self.natural).unwrap_or_default(),
+            hull: self.hull.unwrap_or_default(),
+            ..self.made
+        }
+    }
+
+    /// Like [`finish`](Self::finish), with the padding that a C struct has at its end.
+    pub fn padded(self) -> Datatype {
+        let mut made = self.finish();
+        if !made.resized && made.alignment > 0 {
+            made.bounds.end += (-made.extent()).rem_euclid(made.alignment as isize);
+        }
+        made
+    }
+
+    fn resized(self, lower: isize, extent: isize) -> Result<Datatype> {
+        let bounds = bounded(Some(lower))?..bounded(lower.checked_add(extent))?;
+        Ok(Datatype { bounds, resized: true, ..self.finish() })
+    }
+
+    fn of(old: &TypeRef, offset: isize, dimensions: &[(usize, isize)]) -> Result<Self> {
+        let mut builder = Self::default();
+        builder.add(old, offset, dimensions).map(|()| builder)
+    }
+}
+
+fn block_length(len: impl Integer) -> Result<usize> {
+    len.unsigned(MPI_ERR_ARG, "block length")
+}
+
+fn register(made: Datatype, recipe: Recipe, out: &mut DatatypeHandle) -> Result {
+    TYPES.insert(Arc::new(Datatype { recipe: Some(recipe), ..made })).map(|handle| *out = handle)
+}
+
+pub fn type_dup(old: DatatypeHandle, out: &mut DatatypeHandle) -> Result {
+    let (committed, old) = (Datatype::committed(old).is_ok(), Datatype::of(old)?);
+    let made = Builder::of(&old, 0, &[])?.finish();
+    if committed {
+        made.commit()?;
+    }
+    register(made, Recipe::new(MPI_COMBINER_DUP, [old]), out)
+}
+
+pub fn type_contiguous(
+    count: impl Integer,
+    old: DatatypeHandle,
+    out: &mut DatatypeHandle,
+) -> Result {
+    let old = Datatype::of(old)?;
+    let made = Builder::of(&old, 0, &[(count.count()?, old.extent())])?.finish();
+    register(made, Recipe::new(MPI_COMBINER_CONTIGUOUS, [old]).with(&[count]), out)
+}
+
+/// The bytes that a displacement or stride of 1 stands for.
+fn unit(combiner: c_int, old: &Datatype) -> isize {
+    let in_elements = [MPI_COMBINER_VECTOR, MPI_COMBINER_INDEXED, MPI_COMBINER_INDEXED_BLOCK];
+    if in_elements.contains(&combiner) { old.extent() } else { 1 }
+}
+
+fn vector<N: Integer>(
+    combiner: c_int,
+    [count, len]: [N; 2],
+    stride: impl Integer,
+    old: DatatypeHandle,
+    out: &mut DatatypeHandle,
+) -> Result {
+    let old = Datatype::of(old)?;
+    let blocks = (count.count()?, product(stride.get(), unit(combiner, &old))?);
+    let made = Builder::of(&old, 0, &[(block_length(len)?, old.extent()), blocks])?.finish();
+    register(made, Recipe::new(combiner, [old]).with(&[count, len]).with(&[stride]), out)
+}
+
+pub fn type_vector<N: Integer>(
+    count: N,
+    len: N,
+    stride: N,
+    old: DatatypeHandle,
+    out: &mut DatatypeHandle,
+) -> Result {
+    vector(MPI_COMBINER_VECTOR, [count, len], stride, old, out)
+}
+
+pub fn type_create_hvector<N: Integer>(
+    count: N,
+    len: N,
+    stride: impl Integer,
+    old: DatatypeHandle,
+    out: &mut DatatypeHandle,
+) -> Result {
+    vector(MPI_COMBINER_HVECTOR, [count, len], stride, old, out)
+}
+
+/// `lengths` has one for each block, or one for all.
+fn indexed<N: Integer>(
+    combiner: c_int,
+    count: N,
+    lengths: &[N],
+    displacements: Array<impl Integer>,
+    old: DatatypeHandle,
+    out: &mut DatatypeHandle,
+) -> Result {
+    let (old, displacements) = (Datatype::of(old)?, displacements.read(count.count()?)?);
+    let mut builder = Builder::default();
+    for (displacement, &len) in displacements.iter().zip(lengths.iter().cycle()) {
+        builder.add_block(&old, product(displacement.get(), unit(combiner, &old))?, len)?;
+    }
+    let recipe = Recipe::new(combiner, [old]).with(&[count]).with(lengths).with(displacements);
+    register(builder.finish(), recipe, out)
+}
+
+macro_rules! indexed_forms {
+    ($($varied:ident = $one:ident, $alike:ident = $other:ident;)*) => {$(
+        pub fn $varied<N: Integer>(
+            count: N,
+            lengths: Array<N>,
+            displacements: Array<impl Integer>,
+            old: DatatypeHandle,
+            out: &mut DatatypeHandle,
+        ) -> Result {
+            indexed($one, count, lengths.read(count.count()?)?, displacements, old, out)
+        }
+
+        pub fn $alike<N: Integer>(
+            count: N,
+            len: N,
+            displacements: Array<impl Integer>,
+            old: DatatypeHandle,
+            out: &mut DatatypeHandle,
+        ) -> Result {
+            indexed($other, count, &[len], displacements, old, out)
+        }
+    )*};
+}
+
+indexed_forms! {
+    type_indexed = MPI_COMBINER_INDEXED, type_create_indexed_block = MPI_COMBINER_INDEXED_BLOCK;
+    type_create_hindexed = MPI_COMBINER_HINDEXED,
+    type_create_hindexed_block = MPI_COMBINER_HINDEXED_BLOCK;
+}
+
+pub fn type_create_struct<N: Integer>(
+    count: N,
+    lengths: Array<N>,
+    displacements: Array<impl Integer>,
+    types: Array<DatatypeHandle>,
+    out: &mut DatatypeHandle,
+) -> Result {
+    let blocks = count.count()?;
+    let (lengths, displacements) = (lengths.read(blocks)?, displacements.read(blocks)?);
+    let types = types.read(blocks)?.iter().map(|&handle| Datatype::of(handle));
+    let (types, mut builder) = (types.collect::<Result<Vec<_>>>()?, Builder::default());
+    for ((old, displacement), &len) in types.iter().zip(displacements).zip(lengths) {
+        builder.add_block(old, displacement.get(), len)?;
+    }
+    let recipe = Recipe::new(MPI_COMBINER_STRUCT, types).with(&[count]);
+    register(builder.padded(), recipe.with(lengths).with(displacements), out)
+}
+
+pub fn type_create_subarray<N: Integer>(
+    rank: c_int,
+    sizes: Array<N>,
+    subsizes: Array<N>,
+    starts: Array<N>,
+    order: c_int,
+    old: DatatypeHandle,
+    out: &mut DatatypeHandle,
+) -> Result {
+    let old = Datatype::of(old)?;
+    let Ok(axes @ 1..) = usize::try_from(rank) else {
+        fail!(MPI_ERR_ARG, "an array cannot have {rank} dimensions");
+    };
+    let (sizes, subsizes, starts) = (sizes.read(axes)?, subsizes.read(axes)?, starts.read(axes)?);
+    let innermost_first: Vec<_> = match order {
+        MPI_ORDER_C => (0..axes).rev().collect(),
+        MPI_ORDER_FORTRAN => (0..axes).collect(),
+        _ => fail!(MPI_ERR_ARG, "{order} is neither MPI_ORDER_C nor MPI_ORDER_FORTRAN"),
+    };
+    let (mut stride, mut offset, mut dimensions) = (old.extent(), 0, Vec::new());
+    for axis in innermost_first {
+        let [size, len, start] = [sizes, subsizes, starts].map(|values| values[axis].get());
+        if size < 1 || len < 0 || start < 0 || start > size - len {
+            fail!(MPI_ERR_ARG, "in dimension {axis}, {len} from {start} on do not fit in {size}");
+        }
+        dimensions.push((len as usize, stride));
+        offset = bounded(Some(offset + product(start, stride)?))?;
+        stride = product(stride, size)?;
+    }
+    let made = Builder::of(&old, offset, &dimensions)?.resized(0, stride)?;
+    let recipe = Recipe::new(MPI_COMBINER_SUBARRAY, [old]).with(&[rank]);
+    register(made, recipe.with(sizes).with(subsizes).with(starts).with(&[order]), out)
+}
+
+pub fn type_create_resized<N: Integer>(
+    old: DatatypeHandle,
+    lower: N,
+    extent: N,
+    out: &mut DatatypeHandle,
+) -> Result {
+    let old = Datatype::of(old)?;
+    let made = Builder::of(&old, 0, &[])?.resized(lower.get(), extent.get())?;
+    register(made, Recipe::new(MPI_COMBINER_RESIZED, [old]).with(&[lower, extent]), out)
+}
+
+pub fn type_commit(handle: &mut DatatypeHandle) -> Result {
+    Datatype::of(*handle)?.commit().map(drop)
+}
+
+pub fn type_free(handle: &mut DatatypeHandle) -> Result {
+    if predefined::find(*handle).is_some() {
+        fail!(MPI_ERR_TYPE, "a predefined datatype cannot be freed");
+    }
+    TYPES.free(handle).map(drop)
+}

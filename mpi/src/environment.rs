@@ -1,0 +1,208 @@
+//! Start-up, shutdown, and what can be asked of the environment.
+
+use std::collections::BTreeSet;
+use std::ffi::c_int;
+use std::io::Write;
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::{LazyLock, Mutex, OnceLock};
+use std::time::Instant;
+
+use crate::abi::*;
+use crate::arguments::{Array, Integer};
+use crate::comm::Communicator;
+use crate::error::{Failure, Result, fail};
+use crate::table::{assume_serial_calls, lock};
+use crate::{attribute, info, p2p};
+
+/// What `MPI_Init` makes.
+pub struct Job {
+    pub world: Communicator,
+    pub myself: Communicator,
+    /// For copies between buffers, which are messages of this rank to itself.
+    pub loopback: rankwire::Comm,
+    level: c_int,
+    main_thread: libc::pthread_t,
+}
+
+const NEW: u8 = 0;
+const STARTING: u8 = 1;
+const RUNNING: u8 = 2;
+const FINALIZED: u8 = 3;
+
+static PHASE: AtomicU8 = AtomicU8::new(NEW);
+static JOB: OnceLock<Job> = OnceLock::new();
+
+/// The blocks that `MPI_Alloc_mem` has given out.
+static BLOCKS: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
+
+#[inline]
+pub fn job() -> Result<&'static Job> {
+    JOB.get().filter(|_| PHASE.load(Ordering::Relaxed) == RUNNING).ok_or_else(not_running)
+}
+
+#[cold]
+fn not_running() -> Failure {
+    let when = if JOB.get().is_some() { "after MPI_Finalize" } else { "before MPI_Init" };
+    Failure::new(MPI_ERR_OTHER, format!("it was called {when}"))
+}
+
+fn this_thread() -> libc::pthread_t {
+    // SAFETY: it has no precondition.
+    unsafe { libc::pthread_self() }
+}
+
+pub fn init(argc: *mut c_int, argv: Address) -> Result {
+    init_thread(argc, argv, MPI_THREAD_SINGLE, &mut 0)
+}
+
+pub fn init_thread(_: *mut c_int, _: Address, level: c_int, provided: &mut c_int) -> Result {
+    let levels = [MPI_THREAD_SINGLE, MPI_THREAD_FUNNELED, MPI_THREAD_SERIALIZED];
+    if !levels.contains(&level) && level != MPI_THREAD_MULTIPLE {
+        fail!(MPI_ERR_ARG, "{level} is no thread level");
+    }
+    if PHASE.compare_exchange(NEW, STARTING, Ordering::AcqRel, Ordering::Acquire).is_err() {
+        fail!(MPI_ERR_OTHER, "MPI can be initialized only once");
+    }
+    let world = rankwire::init()?;
+    let myself = world.subset([world.rank()])?;
+    JOB.get_or_init(|| Job {
+        loopback: myself.dup(),
+        world: Communicator::predefined(world, MPI_COMM_WORLD, "MPI_COMM_WORLD"),
+        myself: Communicator::predefined(myself, MPI_COMM_SELF, "MPI_COMM_SELF"),
+        level,
+        main_thread: this_thread(),
+    });
+    if level != MPI_THREAD_MULTIPLE {
+        // SAFETY: that is what the program promises by asking for this level.
+        unsafe { assume_serial_calls() };
+    }
+    PHASE.store(RUNNING, Ordering::Release);
+    *provided = level;
+    Ok(())
+}
+
+pub fn finalize() -> Result {
+    let job = job()?;
+    attribute::delete_all(&job.myself)?;
+    attribute::delete_all(&job.world)?;
+    // Until every rank is here, one may still probe for, or cancel, a message from this one.
+    job.world.public.barrier()?;
+    p2p::request::finish_freed();
+    p2p::buffered::forget_sends();
+    let ended = job.world.public.clone().shutdown();
+    PHASE.store(FINALIZED, Ordering::Release);
+    if let Err(leftovers) = ended {
+        say(&format!("warning: {leftovers}"));
+    }
+    Ok(())
+}
+
+fn say(message: &str) {
+    let rank = JOB.get().map(|job| format!("rank {}: ", job.world.public.rank()));
+    let line = format!("rankwire: {}{message}\n", rank.unwrap_or_default());
+    // With no stderr there is nobody to tell.
+    drop(std::io::stderr().write_all(line.as_bytes()));
+}
+
+/// Exits with a failure, upon which the launcher ends the other ranks.
+pub fn end_job(code: c_int, reason: &str) -> ! {
+    // SAFETY: null means all streams.
+    unsafe { libc::fflush(std::ptr::null_mut()) };
+    say(reason);
+    // SAFETY: it has no precondition. `exit` could run a handler that waits in `MPI_Finalize`.
+    unsafe { libc::_exit(if code as u8 == 0 { 1 } else { code }) }
+}
+
+pub fn abort(_: CommHandle, code: c_int) -> Result {
+    end_job(code, &format!("MPI_Abort was called with code {code}"))
+}
+
+pub fn initialized(flag: &mut c_int) -> Result {
+    *flag = (PHASE.load(Ordering::Acquire) >= RUNNING).into();
+    Ok(())
+}
+
+pub fn finalized(flag: &mut c_int) -> Result {
+    *flag = (PHASE.load(Ordering::Acquire) == FINALIZED).into();
+    Ok(())
+}
+
+pub fn query_thread(level: &mut c_int) -> Result {
+    job().map(|job| *level = job.level)
+}
+
+pub fn is_thread_main(flag: &mut c_int) -> Result {
+    job().map(|job| *flag = (job.main_thread == this_thread()).into())
+}
+
+pub fn get_version(version: &mut c_int, subversion: &mut c_int) -> Result {
+    (*version, *subversion) = (MPI_VERSION, MPI_SUBVERSION);
+    Ok(())
+}
+
+pub fn abi_get_version(major: &mut c_int, minor: &mut c_int) -> Result {
+    (*major, *minor) = (MPI_ABI_VERSION, MPI_ABI_SUBVERSION);
+    Ok(())
+}
+
+pub fn abi_get_info(out: &mut InfoHandle) -> Result {
+    let keys = ["mpi_aint_size", "mpi_count_size", "mpi_offset_size"];
+    info::publish(keys.map(|key| (key.into(), "8".into())).into(), out)
+}
+
+pub fn get_library_version(mut version: Array<u8>, len: &mut c_int) -> Result {
+    let text = concat!("rankwire ", env!("CARGO_PKG_VERSION"), ", a subset of MPI 5.0");
+    version.set_text(text.as_bytes(), MPI_MAX_LIBRARY_VERSION_STRING).map(|written| *len = written)
+}
+
+pub fn get_processor_name(mut name: Array<u8>, len: &mut c_int) -> Result {
+    let mut host = [0u8; MPI_MAX_PROCESSOR_NAME as usize];
+    // SAFETY: the length is within the array's.
+    if unsafe { libc::gethostname(host.as_mut_ptr().cast(), host.len() - 1) } != 0 {
+        fail!(MPI_ERR_OTHER, "could not get the host name: {}", std::io::Error::last_os_error());
+    }
+    let host = host.split(|&byte| byte == 0).next().unwrap_or_default();
+    name.set_text(host, MPI_MAX_PROCESSOR_NAME).map(|written| *len = written)
+}
+
+pub fn wtime() -> f64 {
+    static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
+    ORIGIN.elapsed().as_secs_f64()
+}
+
+pub fn wtick() -> f64 {
+    let mut step = libc::timespec { tv_sec: 0, tv_nsec: 1 };
+    // SAFETY: the pointer is to a local.
+    unsafe { libc::clock_getres(libc::CLOCK_MONOTONIC, &mut step) };
+    step.tv_sec as f64 + step.tv_nsec as f64 * 1e-9
+}
+
+/// It exists for profiling tools to intercept.
+pub fn pcontrol(_level: c_int) -> Result {
+    Ok(())
+}
+
+pub fn alloc_mem(size: isize, hints: InfoHandle, out: Address) -> Result {
+    const CACHE_LINE: usize = 64;
+    let size = size.unsigned(MPI_ERR_ARG, "size")?;
+    let asked = info::hint(hints, b"mpi_minimum_memory_alignment")?;
+    let asked = asked.and_then(|text| String::from_utf8(text).ok()?.parse::<usize>().ok());
+    let alignment = asked.filter(|it| it.is_power_of_two()).unwrap_or(0).max(CACHE_LINE);
+    out.store(Address(0), "baseptr")?;
+    let mut block = std::ptr::null_mut();
+    // SAFETY: the pointer is to a local.
+    if unsafe { libc::posix_memalign(&mut block, alignment, size.max(1)) } != 0 {
+        fail!(MPI_ERR_NO_MEM, "could not allocate {size} bytes");
+    }
+    lock(&BLOCKS).insert(block as usize);
+    out.store(Address(block as usize), "baseptr")
+}
+
+pub fn free_mem(Address(block): Address) -> Result {
+    if block != 0 && !lock(&BLOCKS).remove(&block) {
+        fail!(MPI_ERR_BASE, "{block:#x} is not from MPI_Alloc_mem, or has been freed");
+    }
+    // SAFETY: it is null, or from `posix_memalign` and not yet freed.
+    unsafe { libc::free(block as *mut _) };
+    Ok(())
+}

@@ -1,0 +1,176 @@
+//! Error handlers, classes and strings. An error code is its class.
+
+use std::cell::RefCell;
+use std::ffi::c_int;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use crate::abi::*;
+use crate::arguments::Array;
+use crate::comm::Communicator;
+use crate::environment::end_job;
+use crate::error::{Failure, Result, class_name, fail};
+use crate::table::{Table, lock};
+
+type Callback = unsafe extern "C" fn(*mut CommHandle, *mut c_int, ...);
+
+#[derive(Clone, Copy)]
+pub struct Handler {
+    handle: ErrhandlerHandle,
+    callback: Option<Callback>,
+}
+
+/// The program's callbacks. A handle stays valid when freed, since a communicator may hand it out
+/// again; there is one for each function.
+static CALLBACKS: std::sync::Mutex<Vec<Handler>> = std::sync::Mutex::new(Vec::new());
+static HANDLERS: Table<ErrhandlerHandle, Callback> = Table::always_locked();
+
+thread_local! {
+    /// The class and the description of this thread's last error.
+    static LAST: RefCell<(c_int, String)> = const { RefCell::new((MPI_SUCCESS, String::new())) };
+}
+
+impl Handler {
+    const FATAL: Self = Self { handle: MPI_ERRORS_ARE_FATAL, callback: None };
+
+    fn of(handle: ErrhandlerHandle) -> Result<Self> {
+        let callback = match handle {
+            MPI_ERRORS_ARE_FATAL | MPI_ERRORS_ABORT | MPI_ERRORS_RETURN => None,
+            _ => Some(HANDLERS.get(handle)?),
+        };
+        Ok(Self { handle, callback })
+    }
+}
+
+/// Runs the body of the export `name`, and raises its error or panic on `comm`.
+#[inline(always)]
+pub fn guard(name: &'static str, comm: CommHandle, body: impl FnOnce() -> Result) -> c_int {
+    match catch_unwind(AssertUnwindSafe(body)) {
+        Ok(Ok(())) => MPI_SUCCESS,
+        Ok(Err(failure)) => raise(name, comm, failure),
+        Err(_) => raise(name, comm, Failure::new(MPI_ERR_INTERN, "rankwire panicked".into())),
+    }
+}
+
+/// Keeps the description of an error for [`error_string`], and gives its code.
+pub fn remember(name: &str, Failure(details): &Failure) -> c_int {
+    // The thread may be past its destructors, as in an `atexit` function.
+    let _ =
+        LAST.try_with(|last| last.replace((details.class, format!("{name}: {}", details.message))));
+    details.class
+}
+
+/// Calls the error handler that is in charge, and gives the code to return.
+#[cold]
+#[inline(never)]
+pub fn raise(name: &str, comm: CommHandle, failure: Failure) -> c_int {
+    let class = remember(name, &failure);
+    let own = failure.0.comm.or_else(|| Communicator::of(comm).ok());
+    // Programs from before MPI 4 expect the world's handler to take errors with no communicator.
+    let comm = own.or_else(|| {
+        let myself = Communicator::of(MPI_COMM_SELF).ok();
+        myself.filter(|it| lock(&it.handler).is_some()).or(Communicator::of(MPI_COMM_WORLD).ok())
+    });
+    let handler = comm.as_ref().and_then(|comm| *lock(&comm.handler)).unwrap_or(Handler::FATAL);
+    match (handler.callback, comm) {
+        // SAFETY: the program gave it as an `MPI_Comm_errhandler_function`.
+        (Some(callback), Some(comm)) => unsafe { callback(&mut comm.handle(), &mut { class }) },
+        _ if handler.handle == MPI_ERRORS_RETURN => {}
+        _ => {
+            let class_name = class_name(class).unwrap_or("an unknown error code");
+            end_job(class, &format!("{class_name} in {name}: {}", failure.0.message))
+        }
+    }
+    class
+}
+
+pub fn comm_create_errhandler(function: Address, out: &mut ErrhandlerHandle) -> Result {
+    // SAFETY: that is its type in the prototype.
+    let callback: Callback = unsafe { function.function("comm_errhandler_fn") }?;
+    let mut known = lock(&CALLBACKS);
+    let same = |it: &&Handler| it.callback.is_some_and(|it| it as usize == function.0);
+    *out = match known.iter().find(same) {
+        Some(handler) => handler.handle,
+        None => {
+            let handle = HANDLERS.insert(callback)?;
+            known.push(Handler { handle, callback: Some(callback) });
+            handle
+        }
+    };
+    Ok(())
+}
+
+pub fn errhandler_free(handle: &mut ErrhandlerHandle) -> Result {
+    Handler::of(*handle)?;
+    *handle = MPI_ERRHANDLER_NULL;
+    Ok(())
+}
+
+pub fn comm_set_errhandler(comm: CommHandle, handle: ErrhandlerHandle) -> Result {
+    let (comm, handler) = (Communicator::of(comm)?, Handler::of(handle)?);
+    *lock(&comm.handler) = Some(handler);
+    Ok(())
+}
+
+pub fn comm_get_errhandler(comm: CommHandle, out: &mut ErrhandlerHandle) -> Result {
+    *out = lock(&Communicator::of(comm)?.handler).unwrap_or(Handler::FATAL).handle;
+    Ok(())
+}
+
+pub fn comm_call_errhandler(comm: CommHandle, code: c_int) -> Result {
+    Communicator::of(comm)?;
+    raise("MPI_Comm_call_errhandler", comm, Failure::new(code, format!("error code {code}")));
+    Ok(())
+}
+
+fn name_of(code: c_int) -> Result<&'static str> {
+    let Some(name) = class_name(code) else { fail!(MPI_ERR_ARG, "{code} is no error code") };
+    Ok(name)
+}
+
+pub fn error_class(code: c_int, class: &mut c_int) -> Result {
+    name_of(code).map(|_| *class = code)
+}
+
+pub fn error_string(code: c_int, mut string: Array<u8>, len: &mut c_int) -> Result {
+    let name = name_of(code)?;
+    let last = LAST.try_with(|last| last.borrow().clone()).ok();
+    let text = match last.filter(|(class, _)| *class == code && code != MPI_SUCCESS) {
+        Some((_, description)) => format!("{name} in {description}"),
+        None => format!("{name}: {}", meaning(code)),
+    };
+    *len = string.set_text(text.as_bytes(), MPI_MAX_ERROR_STRING)?;
+    Ok(())
+}
+
+fn meaning(class: c_int) -> &'static str {
+    match class {
+        MPI_SUCCESS => "no error",
+        MPI_ERR_BUFFER => "invalid buffer",
+        MPI_ERR_COUNT => "invalid count",
+        MPI_ERR_TYPE => "invalid datatype",
+        MPI_ERR_TAG => "invalid tag",
+        MPI_ERR_COMM => "invalid communicator",
+        MPI_ERR_RANK => "invalid rank",
+        MPI_ERR_REQUEST => "invalid request",
+        MPI_ERR_ROOT => "invalid root",
+        MPI_ERR_GROUP => "invalid group",
+        MPI_ERR_OP => "invalid reduction operation",
+        MPI_ERR_ARG => "invalid argument",
+        MPI_ERR_TRUNCATE => "the message is longer than the buffer",
+        MPI_ERR_OTHER => "an error of no other class",
+        MPI_ERR_INTERN => "an internal error",
+        MPI_ERR_IN_STATUS => "the errors are in the statuses",
+        MPI_ERR_BASE => "invalid base address",
+        MPI_ERR_INFO => "invalid info object",
+        MPI_ERR_INFO_KEY => "invalid info key",
+        MPI_ERR_INFO_NOKEY => "no such info key",
+        MPI_ERR_INFO_VALUE => "invalid info value",
+        MPI_ERR_KEYVAL => "invalid attribute key",
+        MPI_ERR_NO_MEM => "out of memory",
+        MPI_ERR_UNSUPPORTED_OPERATION => "rankwire does not implement the function",
+        MPI_ERR_PROC_ABORTED => "a peer has died",
+        MPI_ERR_VALUE_TOO_LARGE => "a value is too large for its argument",
+        MPI_ERR_ERRHANDLER => "invalid error handler",
+        _ => "a class that rankwire never raises",
+    }
+}

@@ -1,0 +1,49 @@
+//! `libmpi_abi.so.1`: a subset of MPI with the MPI-5 standard ABI, over rankwire's public API.
+//!
+//! The build script generates every export from `include/mpi_functions.h`. To implement another
+//! function, mark it `RANKWIRE_WORKS` there, and write a function of its name that `calls` can see.
+
+#![expect(clippy::too_many_arguments, reason = "the standard fixes the signatures")]
+
+mod abi;
+mod arguments;
+mod attribute;
+mod collective;
+mod comm;
+mod datatype;
+mod environment;
+mod errhandler;
+mod error;
+mod group;
+mod info;
+mod p2p;
+mod table;
+
+pub use self::abi::*;
+pub use self::exports::*;
+
+/// The implementations, each named as in the standard, in lower case and without `MPI_`.
+mod calls {
+    pub(crate) use crate::attribute::*;
+    pub(crate) use crate::collective::{movement::*, op::*, reduce::*};
+    pub(crate) use crate::comm::*;
+    pub(crate) use crate::datatype::{build::*, pack::*, query::*};
+    pub(crate) use crate::environment::*;
+    pub(crate) use crate::errhandler::*;
+    pub(crate) use crate::group::*;
+    pub(crate) use crate::info::*;
+    pub(crate) use crate::p2p::{
+        blocking::*, buffered::*, complete::*, probe::*, start::*, status::*,
+    };
+}
+
+mod exports {
+    use std::ffi::c_int;
+
+    use crate::abi::*;
+    use crate::errhandler::{guard, raise, remember};
+    use crate::error::unsupported;
+    use crate::{arguments, calls};
+
+    include!(concat!(env!("OUT_DIR"), "/exports.rs"));
+}

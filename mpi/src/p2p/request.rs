@@ -1,0 +1,171 @@
+//! What a request handle stands for.
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use rankwire::{Operation, RawBuffer, Request};
+
+use super::start::Plan;
+use super::status::{Outcome, Role};
+use crate::abi::*;
+use crate::comm::CommRef;
+use crate::error::Result;
+use crate::table::{Table, lock};
+
+/// Stands for every send that had ended when it was started, so that those need no entry.
+pub const SENT: RequestHandle = RequestHandle(MPI_REQUEST_NULL.0 + 1);
+
+/// How long `MPI_Finalize` waits for freed receives, once every rank has made all its sends.
+const GRACE: Duration = Duration::from_secs(2);
+
+pub static REQUESTS: Table<RequestHandle, Entry> = Table::new();
+
+/// The operations whose handles were freed before they ended. Dropping a receive would cancel it.
+static FREED: Mutex<Vec<Activity>> = Mutex::new(Vec::new());
+
+pub struct Entry {
+    pub comm: CommRef,
+    /// `None` while a persistent request is inactive.
+    pub activity: Option<Activity>,
+    /// What a persistent request starts.
+    pub plan: Option<Arc<Plan>>,
+}
+
+impl Entry {
+    #[inline]
+    pub fn publish(comm: CommRef, activity: Activity, out: &mut RequestHandle) -> Result {
+        *out = match activity {
+            Activity::Over(Outcome::Empty) => SENT,
+            _ => REQUESTS.insert(Self { comm, activity: Some(activity), plan: None })?,
+        };
+        Ok(())
+    }
+}
+
+/// A transfer that a thread can wait for while it stays in the table, where another may cancel it.
+pub trait Part: Operation + Send + Sync {
+    fn is_over(&self) -> bool;
+    fn cancel(&self);
+    /// Waits, and gives the result if nobody else holds it.
+    fn finish(self: Arc<Self>) -> Option<rankwire::Result<rankwire::Status>>;
+}
+
+impl<B: Send + Sync> Part for Request<B> {
+    fn is_over(&self) -> bool {
+        self.test()
+    }
+
+    fn cancel(&self) {
+        Request::cancel(self);
+    }
+
+    fn finish(self: Arc<Self>) -> Option<rankwire::Result<rankwire::Status>> {
+        let shared = Arc::try_unwrap(self).map(|request| request.wait().result);
+        shared.map_err(|request| rankwire::wait_any([&*request])).ok()
+    }
+}
+
+/// An operation that has been started.
+pub enum Activity {
+    Over(Outcome),
+    /// The common case, which allocates nothing.
+    One {
+        request: Request<RawBuffer>,
+        role: Role,
+    },
+    /// The first part gives the outcome, unless a later one fails.
+    Many {
+        parts: Vec<Arc<dyn Part>>,
+        role: Role,
+        cancellable: bool,
+    },
+}
+
+impl Activity {
+    #[inline]
+    pub fn wait(self) -> Outcome {
+        match self {
+            Self::Over(outcome) => outcome,
+            Self::One { request, role } => Outcome::of(request.wait().result, role),
+            Self::Many { parts, role, .. } => {
+                let results = parts.into_iter().filter_map(Part::finish);
+                let result = results.reduce(|first, next| first.and_then(|it| next.map(|_| it)));
+                result.map_or(Outcome::Empty, |result| Outcome::of(result, role))
+            }
+        }
+    }
+
+    /// Makes progress, and says whether [`wait`](Self::wait) would return at once.
+    #[inline]
+    pub fn is_over(&self) -> bool {
+        match self {
+            Self::Over(_) => true,
+            Self::One { request, .. } => request.test(),
+            Self::Many { parts, .. } => parts.iter().all(|part| part.is_over()),
+        }
+    }
+
+    pub fn cancel(&self) {
+        match self {
+            Self::One { request, .. } => request.cancel(),
+            Self::Many { parts, cancellable: true, .. } => parts.iter().for_each(|it| it.cancel()),
+            _ => {}
+        }
+    }
+
+    fn take(&mut self) -> Self {
+        std::mem::replace(self, Self::Over(Outcome::Empty))
+    }
+
+    /// The outcome of one that is over, which stays to be asked again.
+    pub fn peek(&mut self) -> Outcome {
+        let outcome = self.take().wait();
+        *self = Self::Over(outcome.clone());
+        outcome
+    }
+
+    pub fn into_parts(self) -> Vec<Arc<dyn Part>> {
+        match self {
+            Self::Over(_) => Vec::new(),
+            Self::One { request, .. } => vec![Arc::new(request)],
+            Self::Many { parts, .. } => parts,
+        }
+    }
+
+    /// Makes progress, and gives a part that is still running, to wait for outside the table's lock.
+    pub fn running_part(&mut self) -> Option<Arc<dyn Part>> {
+        match *self {
+            Self::Many { ref parts, .. } => parts.iter().find(|part| !part.is_over()).cloned(),
+            Self::One { role, .. } if !self.is_over() => {
+                let parts = self.take().into_parts();
+                let running = parts.first().cloned();
+                *self = Self::Many { parts, role, cancellable: true };
+                running
+            }
+            _ => None,
+        }
+    }
+
+    /// Lets it run to its end with nobody to wait for it.
+    pub fn release(self) {
+        if matches!(
+            self,
+            Self::One { role: Role::Receive(_), .. } | Self::Many { role: Role::Receive(_), .. }
+        ) {
+            let mut freed = lock(&FREED);
+            if freed.len() == freed.capacity() {
+                freed.retain(|activity| !activity.is_over());
+                let left = freed.len();
+                freed.reserve(left);
+            }
+            freed.push(self);
+        }
+    }
+}
+
+/// Gives the freed receives time to match what has been sent, and cancels the rest.
+pub fn finish_freed() {
+    let freed = std::mem::take(&mut *lock(&FREED));
+    let parts: Vec<_> = freed.into_iter().flat_map(Activity::into_parts).collect();
+    rankwire::wait_all_until(parts.iter().map(Arc::as_ref), Instant::now() + GRACE);
+}
