@@ -3,6 +3,7 @@
 mod bench;
 mod info;
 mod run;
+mod tune;
 
 use std::process::ExitCode;
 
@@ -16,6 +17,8 @@ enum Command {
     Run(run::Arguments),
     /// Measure latency and bandwidth between two ranks
     Bench(bench::Arguments),
+    /// Find the best chunk size, depth, rails and eager limit, and write a profile
+    Tune(tune::Arguments),
     /// Show the network, GPUs and topology of this machine, and the settings in force
     Info(info::Arguments),
 }
@@ -24,6 +27,7 @@ fn main() -> ExitCode {
     match Command::parse_from(run::respell(std::env::args_os())) {
         Command::Run(arguments) => run::main(arguments),
         Command::Bench(arguments) => bench::main(&arguments),
+        Command::Tune(arguments) => tune::main(&arguments),
         Command::Info(arguments) => info::main(&arguments),
     }
 }

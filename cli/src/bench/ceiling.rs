@@ -77,8 +77,7 @@ impl<'a> Ceilings<'a> {
                 ("copy between device and pinned memory".to_owned(), slowest)
             }
             Limit::Loopback => {
-                let (streams, cpus) =
-                    (loopback::streams()?, self.pair.share(loopback::own_cpus())?);
+                let (streams, cpus) = (loopback::streams(), self.pair.share(loopback::own_cpus())?);
                 let streams = self.pair.follow(streams)?;
                 let name = format!(
                     "plain loopback TCP, {streams} stream{}",

@@ -56,7 +56,7 @@ impl Kind {
 #[derive(clap::Args)]
 pub struct Choice {
     /// host, pinned, mmap, device, pool, vmm, managed or emulated; or one for each rank, as in
-    /// host,device [default: device if there is a GPU, else emulated]
+    /// host,device [default: device if there is a GPU, else emulated; for tune, else host]
     #[arg(long, value_name = "KIND[,KIND]", value_parser = kinds)]
     memory: Option<[Kind; 2]>,
 
@@ -87,8 +87,10 @@ fn ordinals(text: &str) -> Result<[usize; 2], String> {
 }
 
 /// This rank's source of memory, and what both ranks use.
+#[derive(Clone)]
 pub struct Memory {
     pub kind: Kind,
+    placement: Option<Placement>,
     pub kinds: [Kind; 2],
     pub stream: Option<Stream>,
     /// Whether both ranks use the same device.
@@ -98,8 +100,9 @@ pub struct Memory {
 }
 
 impl Choice {
-    pub fn open(&self, pair: &Pair) -> Result<Memory> {
-        let (kind, stream) = pair.agree(self.open_here(pair))?;
+    /// Without `--memory` and without a GPU, it opens `otherwise`.
+    pub fn open(&self, pair: &Pair, otherwise: Kind) -> Result<Memory> {
+        let (kind, stream) = pair.agree(self.open_here(pair, otherwise))?;
         let info = stream.as_ref().map(|stream| stream.device().info());
         let words = match &info {
             None => format!("{} memory", kind.name()),
@@ -116,14 +119,14 @@ impl Choice {
         } else if one_device {
             description += "; the ranks share one GPU";
         }
-        Ok(Memory { kind, kinds, stream, one_device, description })
+        Ok(Memory { kind, placement: kind.placement(), kinds, stream, one_device, description })
     }
 
-    fn open_here(&self, pair: &Pair) -> Result<(Kind, Option<Stream>)> {
+    fn open_here(&self, pair: &Pair, otherwise: Kind) -> Result<(Kind, Option<Stream>)> {
         let kind = match self.memory {
             Some(kinds) => kinds[pair.rank],
             None if cuda_devices().is_ok_and(|all| !all.is_empty()) => Kind::Device,
-            None => Kind::Emulated,
+            None => otherwise,
         };
         let ordinal = self.device.map(|ordinals| ordinals[pair.rank]);
         let device = match kind {
@@ -141,6 +144,13 @@ impl Choice {
 }
 
 impl Memory {
+    /// The same, but with the device's pool in place of memory that other ranks can map.
+    pub fn unexportable(&self) -> Self {
+        let pool =
+            |placement| if placement == Placement::Device { Placement::Pool } else { placement };
+        Self { placement: self.placement.map(pool), ..self.clone() }
+    }
+
     /// Allocates `len` bytes with arbitrary contents.
     pub fn allocate(&self, len: usize) -> Result<Arena> {
         let len = len.max(1);
@@ -161,7 +171,7 @@ impl Memory {
         if !self.kind.is_on_gpu() {
             check_room(len)?;
         }
-        if let (Some(placement), Some(stream)) = (self.kind.placement(), &self.stream) {
+        if let (Some(placement), Some(stream)) = (self.placement, &self.stream) {
             return Ok(Backing::Device(stream.alloc_in(placement, len)?));
         }
         if self.kind == Kind::Host {

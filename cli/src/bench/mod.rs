@@ -29,6 +29,7 @@ use rankwire::Config;
 pub use arguments::Arguments;
 use arguments::Benchmark;
 use ceiling::Ceilings;
+use memory::Kind;
 use output::Output;
 use pair::Pair;
 use session::Session;
@@ -49,7 +50,7 @@ pub fn main(Arguments { benchmark }: &Arguments) -> ExitCode {
 fn run(pair: &Pair, benchmark: &Benchmark) -> Result<()> {
     let plot_file = benchmark.common().plot.as_deref().filter(|_| pair.leads());
     pair.agree(plot_file.map_or(Ok(()), plot::check_writable))?;
-    let memory = &benchmark.common().memory.open(pair)?;
+    let memory = &benchmark.common().memory.open(pair, Kind::Emulated)?;
     let ((name, meaning), shape, duration) =
         (benchmark.title(), benchmark.shape(), benchmark.duration());
     let ceilings = Ceilings::new(pair, memory, duration)?.filter(|_| benchmark.wants_ceiling());
@@ -76,7 +77,7 @@ fn run(pair: &Pair, benchmark: &Benchmark) -> Result<()> {
     }?;
 
     let records = session.output.map(Output::finish).transpose()?.unwrap_or_default();
-    let [from, to] = memory.kinds.map(memory::Kind::name);
+    let [from, to] = memory.kinds.map(Kind::name);
     let title = format!("rankwire {name}: {from} to {to}, {shape}");
     plot_file.map_or(Ok(()), |file| plot::save(file, &title, &records))
 }

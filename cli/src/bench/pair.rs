@@ -32,6 +32,7 @@ const LAUNCHER_VARIABLES: [&str; 12] = [
 ];
 
 /// A communicator of exactly two ranks.
+#[derive(Clone)]
 pub struct Pair {
     pub comm: Comm,
     pub rank: usize,

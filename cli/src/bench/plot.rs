@@ -8,15 +8,16 @@ use plotters::prelude::*;
 use super::record::Record;
 use super::units::{show_figure, show_size};
 
-/// They can be told apart with any colour vision.
-const COLOURS: [RGBColor; 7] = [
+const COLOURS: [RGBColor; 9] = [
     RGBColor(0, 114, 178),
     RGBColor(213, 94, 0),
     RGBColor(0, 158, 115),
     RGBColor(204, 121, 167),
     RGBColor(230, 159, 0),
     RGBColor(86, 180, 233),
-    RGBColor(60, 60, 60),
+    RGBColor(51, 34, 136),
+    RGBColor(153, 153, 51),
+    RGBColor(0, 0, 0),
 ];
 const GREY: RGBColor = RGBColor(120, 120, 120);
 const FONT: &str = "sans-serif";
