@@ -6,11 +6,13 @@ use bytemuck::Pod;
 
 use self::sealed::{Readable, Writable};
 use crate::engine::Storage;
+use crate::transport::Span;
 use crate::{Layout, Result};
 
 pub(super) mod sealed {
     use crate::Result;
     use crate::engine::Storage;
+    use crate::transport::Span;
 
     /// # Safety
     /// The bytes described stay valid, and are written by nothing but device work that is already
@@ -18,6 +20,12 @@ pub(super) mod sealed {
     /// meanwhile. If they have a stream, `self` frees them only in that stream's order.
     pub unsafe trait Readable {
         fn describe(&self) -> Result<Storage>;
+
+        /// What `describe` gives, if that is contiguous host memory and quick to tell.
+        #[inline(always)]
+        fn plain(&self) -> Option<Span> {
+            None
+        }
 
         /// Notes that a read of the bytes has been queued on their stream.
         fn read_queued(&self) {}
@@ -27,6 +35,12 @@ pub(super) mod sealed {
     /// As for [`Readable`], and while `self` is not used at all, nothing else reads the bytes.
     pub unsafe trait Writable: Readable {
         fn describe_mut(&mut self) -> Result<Storage>;
+
+        /// Likewise for `describe_mut`.
+        #[inline(always)]
+        fn plain_mut(&mut self) -> Option<Span> {
+            None
+        }
 
         /// Notes that a write of the bytes has been queued on their stream.
         fn write_queued(&mut self) {}
@@ -65,6 +79,11 @@ macro_rules! host_storage {
             fn describe(&self) -> Result<Storage> {
                 on_host(self.as_ptr(), self.len())
             }
+
+            #[inline(always)]
+            fn plain(&self) -> Option<Span> {
+                self.describe().ok()?.plain()
+            }
         }
 
         // SAFETY: as above, and any bytes are a valid `Pod`.
@@ -72,6 +91,11 @@ macro_rules! host_storage {
             #[inline]
             fn describe_mut(&mut self) -> Result<Storage> {
                 on_host(self.as_mut_ptr(), self.len())
+            }
+
+            #[inline(always)]
+            fn plain_mut(&mut self) -> Option<Span> {
+                self.describe_mut().ok()?.plain()
             }
         }
     )*};
@@ -106,6 +130,11 @@ macro_rules! pointers {
                 S::describe(self)
             }
 
+            #[inline(always)]
+            fn plain(&self) -> Option<Span> {
+                S::plain(self)
+            }
+
             fn read_queued(&self) {
                 S::read_queued(self);
             }
@@ -119,6 +148,11 @@ macro_rules! pointers {
             #[inline]
             fn describe_mut(&mut self) -> Result<Storage> {
                 S::describe_mut(self)
+            }
+
+            #[inline(always)]
+            fn plain_mut(&mut self) -> Option<Span> {
+                S::plain_mut(self)
             }
 
             fn write_queued(&mut self) {

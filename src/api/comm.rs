@@ -83,11 +83,13 @@ pub struct Comm(pub(super) Arc<Group>);
 
 impl Comm {
     /// This process's rank in the communicator.
+    #[inline]
     pub fn rank(&self) -> usize {
         self.0.rank
     }
 
     /// The number of ranks in the communicator.
+    #[inline]
     pub fn size(&self) -> usize {
         self.0.members.len()
     }
@@ -114,10 +116,11 @@ impl Comm {
     /// [`InvalidRank`](ErrorKind::InvalidRank), [`InvalidTag`](ErrorKind::InvalidTag), or as [`Comm`] says.
     #[inline]
     pub fn send(&self, buffer: impl Buffer, to: usize, tag: u32) -> Result<()> {
-        let (envelope, storage) = (self.address(to, tag)?, buffer.describe()?);
-        if self.send_at_once(envelope, &storage).is_some() {
+        // SAFETY: `buffer` lives until this returns.
+        if buffer.plain().is_some_and(|from| unsafe { self.send_plain(from, to, tag) }.is_some()) {
             return Ok(());
         }
+        let (envelope, storage) = (self.address(to, tag)?, buffer.describe()?);
         // SAFETY: `buffer` lives until this returns.
         unsafe { self.complete("send", Action::Send(envelope), storage) }.map(drop)
     }
@@ -146,7 +149,14 @@ impl Comm {
         from: impl Into<Source>,
         tag: impl Into<Tag>,
     ) -> Result<Status> {
-        let pattern = self.pattern(from.into(), tag.into())?;
+        let (from, tag) = (from.into(), tag.into());
+        // SAFETY: `buffer` lives, unused, until this returns.
+        if let Some(status) =
+            buffer.plain_mut().and_then(|into| unsafe { self.recv_plain(into, from, tag) })
+        {
+            return Ok(status);
+        }
+        let pattern = self.pattern(from, tag)?;
         // SAFETY: `buffer` lives, unused, until this returns.
         unsafe { self.complete("recv", Action::Recv(pattern), buffer.describe_mut()?) }
     }
@@ -198,17 +208,17 @@ impl Comm {
         self.engine().shutdown(false)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn engine(&self) -> &Engine {
         &self.0.engine
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn address(&self, rank: usize, tag: u32) -> Result<Envelope> {
         self.pattern(Source::Rank(rank), Tag::Is(tag))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn pattern(&self, source: Source, tag: Tag) -> Result<Envelope> {
         let tag = match tag {
             Tag::Any => ANY,
@@ -246,20 +256,6 @@ impl Comm {
         )
     }
 
-    #[inline]
-    pub(super) fn send_at_once(&self, envelope: Envelope, storage: &Storage) -> Option<Status> {
-        let path = storage
-            .site
-            .is_none()
-            .then(|| self.engine().lock().send_at_once(envelope, storage))??;
-        Some(Status {
-            source: self.rank(),
-            tag: envelope.tag,
-            bytes: storage.len as usize,
-            path: Some(path),
-        })
-    }
-
     /// Starts a request and waits for it.
     ///
     /// # Safety
@@ -277,6 +273,7 @@ impl Comm {
         self.status(outcome)
     }
 
+    #[inline(always)]
     pub(super) fn status_of(&self, envelope: Envelope, len: u64, path: Option<Path>) -> Status {
         Status {
             source: self.0.rank_of(envelope.peer),
@@ -287,7 +284,7 @@ impl Comm {
     }
 
     /// Turns a request's outcome into what its caller sees.
-    #[inline]
+    #[inline(always)]
     pub(super) fn status(&self, outcome: Result<Delivery>) -> Result<Status> {
         let delivery = outcome.inspect_err(blame)?;
         let mut status = self.status_of(delivery.envelope, delivery.len, Some(delivery.path));

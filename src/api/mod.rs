@@ -9,6 +9,7 @@ pub mod device;
 mod enqueue;
 mod group;
 mod libfabric;
+mod plain;
 mod probe;
 mod raw;
 mod request;

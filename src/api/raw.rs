@@ -111,6 +111,11 @@ unsafe impl Readable for RawBuffer {
     fn describe(&self) -> Result<Storage> {
         Ok(self.0.clone())
     }
+
+    #[inline(always)]
+    fn plain(&self) -> Option<Span> {
+        self.0.plain()
+    }
 }
 
 // SAFETY: the promise made to the constructor.
@@ -118,6 +123,11 @@ unsafe impl Writable for RawBuffer {
     #[inline]
     fn describe_mut(&mut self) -> Result<Storage> {
         self.0.clone().for_writing()
+    }
+
+    #[inline(always)]
+    fn plain_mut(&mut self) -> Option<Span> {
+        self.0.plain()
     }
 }
 

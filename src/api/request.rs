@@ -23,14 +23,8 @@ impl Comm {
     ///
     /// # Safety
     /// The storage's buffer lives, and for a receive is not used, until the request has ended.
-    #[inline]
     pub(super) unsafe fn begin(&self, request: Result<(Action, Storage)>) -> Progress {
         let posted = request.and_then(|(action, storage)| {
-            if let Action::Send(envelope) = action
-                && let Some(status) = self.send_at_once(envelope, &storage)
-            {
-                return Ok(Progress::Ended(Ok(status)));
-            }
             // SAFETY: the caller's promise.
             let (mut guard, id) = unsafe { self.engine().post(action, storage) }?;
             let outcome = guard.proto.take(id);
@@ -41,7 +35,7 @@ impl Comm {
     }
 
     /// Waits for a request. Gives `None`, and leaves it open, if `deadline` passes first.
-    #[inline]
+    #[inline(always)]
     pub(super) fn conclude(
         &self,
         name: &'static str,
@@ -61,6 +55,10 @@ impl Comm {
     /// see [`scope`](Self::scope). A bad argument shows in the request's result.
     #[inline]
     pub fn isend<B: Buffer + Send + 'static>(&self, buffer: B, to: usize, tag: u32) -> Request<B> {
+        // SAFETY: `buffer` is alive.
+        if let Some(progress) = unsafe { self.isend_plain(buffer.plain(), to, tag) } {
+            return Request { comm: self.clone(), progress, buffer: Some(buffer) };
+        }
         let request = self
             .address(to, tag)
             .and_then(|envelope| Ok((Action::Send(envelope), buffer.describe()?)));
@@ -84,7 +82,12 @@ impl Comm {
         from: impl Into<Source>,
         tag: impl Into<Tag>,
     ) -> Request<B> {
-        let pattern = self.pattern(from.into(), tag.into());
+        let (from, tag) = (from.into(), tag.into());
+        // SAFETY: as in `Request::start`.
+        if let Some(progress) = unsafe { self.irecv_plain(buffer.plain_mut(), from, tag) } {
+            return Request { comm: self.clone(), progress, buffer: Some(buffer) };
+        }
+        let pattern = self.pattern(from, tag);
         let request =
             pattern.and_then(|pattern| Ok((Action::Recv(pattern), buffer.describe_mut()?)));
         Request::start(self, buffer, request)
@@ -177,13 +180,13 @@ impl<B: Send + 'static> Request<B> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn conclude(&mut self, deadline: Option<Instant>) -> Option<Done<B>> {
         let result = self.comm.conclude("wait", &self.progress, deadline)?;
         Some(self.hand_back(result))
     }
 
-    #[inline]
+    #[inline(always)]
     fn hand_back(&mut self, result: Result<Status>) -> Done<B> {
         Done {
             buf: self

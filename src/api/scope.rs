@@ -57,22 +57,20 @@ struct Ledger<'comm> {
 
 impl Ledger<'_> {
     fn drain(&self) -> Result<()> {
-        let mut entries = self.entries.take();
+        let (entries, mut first_error) = (self.entries.take(), None);
         let mut guard = self.comm.engine().lock();
-        for entry in &mut entries {
-            if let Progress::Open(id) = entry.progress {
-                entry.progress = Progress::Ended(self.comm.status(guard.finish("scope", id)));
+        for Entry { progress, seen, cancelled } in &entries {
+            let error = match progress {
+                Progress::Open(id) => self.comm.status(guard.finish("scope", *id)).err(),
+                Progress::Ended(result) => result.as_ref().err().cloned(),
+            };
+            if let Some(error) = error
+                && !(*seen || *cancelled && error.kind() == ErrorKind::Cancelled)
+            {
+                first_error.get_or_insert(error);
             }
         }
-        drop(guard);
-        entries.into_iter().try_for_each(|Entry { progress, seen, cancelled }| match progress {
-            Progress::Ended(Err(error))
-                if !(seen || cancelled && error.kind() == ErrorKind::Cancelled) =>
-            {
-                Err(error)
-            }
-            _ => Ok(()),
-        })
+        first_error.map_or(Ok(()), Err)
     }
 }
 
@@ -104,6 +102,10 @@ impl<'env> Scope<'_, 'env> {
     /// Starts a [`Comm::send`].
     #[inline]
     pub fn isend(&self, buffer: impl Buffer + 'env, to: usize, tag: u32) -> Pending<'_> {
+        // SAFETY: `buffer` is alive.
+        if let Some(progress) = unsafe { self.ledger.comm.isend_plain(buffer.plain(), to, tag) } {
+            return self.track(buffer, progress);
+        }
         let request = self
             .ledger
             .comm
@@ -130,7 +132,14 @@ impl<'env> Scope<'_, 'env> {
         from: impl Into<Source>,
         tag: impl Into<Tag>,
     ) -> Pending<'_> {
-        let pattern = self.ledger.comm.pattern(from.into(), tag.into());
+        let (from, tag) = (from.into(), tag.into());
+        // SAFETY: as in `start`.
+        if let Some(progress) =
+            unsafe { self.ledger.comm.irecv_plain(buffer.plain_mut(), from, tag) }
+        {
+            return self.track(buffer, progress);
+        }
+        let pattern = self.ledger.comm.pattern(from, tag);
         let request =
             pattern.and_then(|pattern| Ok((Action::Recv(pattern), buffer.describe_mut()?)));
         self.start(buffer, request)
@@ -142,15 +151,19 @@ impl<'env> Scope<'_, 'env> {
         buffer: B,
         request: Result<(Action, Storage)>,
     ) -> Pending<'_> {
-        if std::mem::needs_drop::<B>() {
-            self.kept.borrow_mut().push(Box::new(buffer));
-        }
         if let Err(error) = &request {
             self.ledger.refused.set(self.ledger.refused.take().or(Some(error.clone())));
         }
-        // SAFETY: a buffer that owns anything is kept above, and one that borrows does so for
+        // SAFETY: a buffer that owns anything is kept by `track`, and one that borrows does so for
         // `'env`. The caller never owns the scope, so its drop, which waits, cannot be skipped.
-        let progress = unsafe { self.ledger.comm.begin(request) };
+        self.track(buffer, unsafe { self.ledger.comm.begin(request) })
+    }
+
+    #[inline(always)]
+    fn track<B: Buffer + 'env>(&self, buffer: B, progress: Progress) -> Pending<'_> {
+        if std::mem::needs_drop::<B>() {
+            self.kept.borrow_mut().push(Box::new(buffer));
+        }
         let mut entries = self.ledger.entries.borrow_mut();
         entries.push(Entry { progress, seen: false, cancelled: false });
         Pending { ledger: &self.ledger, index: entries.len() - 1 }

@@ -151,7 +151,7 @@ impl Engine {
         Ok(engine)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn lock(&self) -> Guard<'_> {
         Guard {
             engine: self,
@@ -202,7 +202,7 @@ impl Guard<'_> {
         self.unlocked(action)
     }
 
-    #[inline]
+    #[inline(always)]
     fn release(&mut self) {
         let Some(state) = self.state.take() else { return };
         let quiet = state.hooks.is_empty() && state.mail.is_empty() && state.followers.is_empty();
@@ -241,21 +241,21 @@ impl Guard<'_> {
 impl Deref for Guard<'_> {
     type Target = State;
 
-    #[inline]
+    #[inline(always)]
     fn deref(&self) -> &State {
         self.state.as_deref().expect("the lock is held")
     }
 }
 
 impl DerefMut for Guard<'_> {
-    #[inline]
+    #[inline(always)]
     fn deref_mut(&mut self) -> &mut State {
         self.state.as_deref_mut().expect("the lock is held")
     }
 }
 
 impl Drop for Guard<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         self.release();
     }
@@ -263,7 +263,7 @@ impl Drop for Guard<'_> {
 
 impl State {
     /// Makes one pass over everything that can move. Says if anything did.
-    #[inline]
+    #[inline(always)]
     pub fn progress(&mut self) -> bool {
         self.passes += 1;
         if self.stopped {

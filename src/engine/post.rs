@@ -1,12 +1,20 @@
 //! Turns a caller's buffer into a request.
 
+use std::sync::atomic::Ordering;
+
+use super::router::Router;
 use super::streams::Waiter;
 use super::{Engine, Guard, State};
 use crate::memory::accelerator::{Device, Mark, StreamId};
+use crate::memory::memories::Memories;
 use crate::memory::readiness::Queue;
 use crate::memory::region::{DeviceIndex, Region};
-use crate::proto::{Envelope, Operand, RequestId};
-use crate::{Layout, Result, topology};
+use crate::proto::{Delivery, Envelope, Operand, Proto, RequestId};
+use crate::transport::Span;
+use crate::{Layout, Path, Result, topology};
+
+/// How often a blocking receive polls before it makes a request and waits as others do.
+const POLLS_AT_ONCE: i32 = 1000;
 
 /// A buffer's bytes, and what must happen before they are used.
 #[derive(Clone, Default)]
@@ -30,6 +38,13 @@ pub(crate) struct Site {
 }
 
 impl Storage {
+    /// Its bytes, if they are contiguous and in ordinary host memory.
+    #[inline(always)]
+    pub(crate) fn plain(&self) -> Option<Span> {
+        (self.site.is_none() && self.layout.is_none())
+            .then_some(Span { address: self.base, len: self.len })
+    }
+
     pub(crate) fn queue(&self) -> Option<Queue> {
         let site = self.site.as_ref()?;
         Some(Queue { device: site.device.clone(), stream: site.stream? })
@@ -61,6 +76,40 @@ impl Engine {
         Ok((guard, id))
     }
 
+    /// Sends a small message on the spot, if it can go so.
+    ///
+    /// # Safety
+    /// `from` is readable host memory.
+    #[inline(always)]
+    pub unsafe fn send_at_once(&self, envelope: Envelope, from: Span) -> Option<Path> {
+        let region = Region::contiguous(from.address, from.len, None);
+        self.lock().for_call()?.send_at_once(envelope, &region)
+    }
+
+    /// Posts a receive, if no message is waiting.
+    ///
+    /// # Safety
+    /// `into` is host memory that nothing else uses until the request has ended.
+    #[inline(always)]
+    pub unsafe fn post_at_once(&self, pattern: Envelope, into: Span) -> Option<RequestId> {
+        self.lock().for_call()?.post_at_once(pattern, into)
+    }
+
+    /// Receives a small message with no request, if it comes soon and nothing else goes on.
+    ///
+    /// # Safety
+    /// `into` is host memory that nothing else uses during the call.
+    #[inline(always)]
+    pub unsafe fn recv_at_once(&self, pattern: Envelope, into: Span) -> Option<Delivery> {
+        let mut guard = self.lock();
+        guard.passes += 1;
+        let mut polls = if self.crowded { 1 } else { POLLS_AT_ONCE };
+        guard.for_call()?.recv_at_once(pattern, into, || {
+            polls -= 1;
+            polls >= 0 && self.wanted.load(Ordering::Relaxed) == 0
+        })
+    }
+
     fn post_on_device(&self, action: Action, storage: Storage) -> Result<(Guard<'_>, RequestId)> {
         // A call on a stream can block while that stream is full, so it is made without the lock.
         let queue = storage.queue();
@@ -85,6 +134,12 @@ impl Engine {
 }
 
 impl State {
+    #[inline(always)]
+    fn for_call(&mut self) -> Option<&mut Proto<Router, Memories>> {
+        self.activity += 1;
+        (!self.closed).then_some(&mut self.proto)
+    }
+
     #[inline]
     pub(super) fn post(
         &mut self,
@@ -109,19 +164,6 @@ impl State {
         };
         self.proto.start_things();
         Ok(id)
-    }
-
-    /// Sends a small host message on the spot, if it can go so.
-    #[inline]
-    pub fn send_at_once(&mut self, envelope: Envelope, storage: &Storage) -> Option<crate::Path> {
-        let region = Region {
-            base: storage.base,
-            len: storage.len,
-            layout: storage.layout.clone(),
-            device: None,
-        };
-        self.activity += 1;
-        (!self.closed).then(|| self.proto.send_at_once(envelope, &region))?
     }
 
     pub(super) fn attach(&mut self, device: &Device) -> Result<DeviceIndex> {

@@ -64,7 +64,7 @@ impl Transport for Router {
         self.way(peer).into_iter().for_each(|way| way.watch(peer));
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(&mut self, peer: Peer, head: &[u8], body: &[u8]) {
         match (&mut self.shm, &mut self.network) {
             _ if peer == self.rank => {
@@ -91,7 +91,7 @@ impl Transport for Router {
         self.way(peer).into_iter().for_each(|way| way.cut(peer));
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll(&mut self, inbox: &mut Inbox) {
         if let Some(shm) = &mut self.shm {
             shm.poll(inbox);

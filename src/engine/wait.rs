@@ -101,7 +101,7 @@ impl State {
 impl Guard<'_> {
     /// Waits until `done` gives a value, or the deadline of `call` has passed. `done` is asked again
     /// only after there has been news. A deadline in the past still allows one pass.
-    #[inline]
+    #[inline(always)]
     pub fn wait<T>(
         &mut self,
         call: Call,
@@ -118,19 +118,21 @@ impl Guard<'_> {
     }
 
     /// Waits for a request, and takes its outcome unless `deadline` passes first.
-    #[inline]
+    #[inline(always)]
     pub fn finish_by(
         &mut self,
         name: &'static str,
         id: RequestId,
         deadline: Option<Instant>,
     ) -> Option<Result<Delivery>> {
-        let call = Call { request: Some(id), ..Call::new(name, deadline) };
-        self.wait(call, |state| state.proto.has_ended(id).then_some(()))?;
+        if !self.proto.has_ended(id) {
+            let call = Call { request: Some(id), ..Call::new(name, deadline) };
+            self.wait_for(call, &mut |state| state.proto.has_ended(id));
+        }
         self.proto.take(id)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn finish(&mut self, name: &'static str, id: RequestId) -> Result<Delivery> {
         self.finish_by(name, id, None).expect("only its owner takes a request's outcome")
     }

@@ -69,7 +69,7 @@ impl Drop for Pages {
 ///
 /// # Safety
 /// Those bytes are readable, and `to` is writable for `len` bytes and apart from them.
-#[inline]
+#[inline(always)]
 pub(super) unsafe fn gather(to: *mut u8, from: &Region, skip: u64, len: u64) {
     for_each_run(from, skip, len, |run, at, len| {
         // SAFETY: the runs add up to `len` bytes, which the caller vouches for at both ends.
@@ -82,7 +82,7 @@ pub(super) unsafe fn gather(to: *mut u8, from: &Region, skip: u64, len: u64) {
 ///
 /// # Safety
 /// Those bytes are writable, and `from` is readable for `len` bytes and apart from them.
-#[inline]
+#[inline(always)]
 pub(super) unsafe fn scatter(to: &Region, skip: u64, from: *const u8, len: u64, bypass: bool) {
     for_each_run(to, skip, len, |run, at, len| {
         // SAFETY: the runs add up to `len` bytes, which the caller vouches for at both ends.
@@ -96,7 +96,7 @@ pub(super) unsafe fn scatter(to: &Region, skip: u64, from: *const u8, len: u64, 
 }
 
 /// Visits the address, the place in the range, and the length of each run.
-#[inline]
+#[inline(always)]
 fn for_each_run(
     region: &Region,
     skip: u64,
@@ -115,7 +115,7 @@ fn for_each_run(
 
 /// # Safety
 /// As for [`ptr::copy_nonoverlapping`].
-#[inline]
+#[inline(always)]
 unsafe fn copy_run(to: *mut u8, from: *const u8, len: usize) {
     // SAFETY: the caller's promise. The constant lengths turn a call into a move.
     unsafe {

@@ -112,7 +112,7 @@ impl Memories {
 }
 
 impl Memory for Memories {
-    #[inline]
+    #[inline(always)]
     fn read(&mut self, from: &Region) -> &[u8] {
         if from.len == 0 {
             return &[];
@@ -129,7 +129,7 @@ impl Memory for Memories {
         &self.scratch
     }
 
-    #[inline]
+    #[inline(always)]
     fn write(&mut self, to: &Region, bytes: &[u8]) {
         // SAFETY: the contract of `Region`; no more than its length is written.
         unsafe { host::scatter(to, 0, bytes.as_ptr(), to.len.min(bytes.len() as u64), false) };

@@ -57,7 +57,7 @@ impl Link {
 }
 
 impl<N: Transport, M: Memory> Proto<N, M> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn link(&mut self, peer: Peer) -> &mut Link {
         if self.links[peer as usize].is_none() {
             self.open_link(peer);
@@ -94,8 +94,20 @@ impl<N: Transport, M: Memory> Proto<N, M> {
         }));
     }
 
+    /// Counts an eager payload of `len` bytes against `peer`, and gives its path, if it has the credit.
+    #[inline(always)]
+    pub(super) fn charge(&mut self, peer: Peer, len: u64) -> Option<Path> {
+        let budget = self.budgets[self.rank as usize];
+        let link = self.link(peer);
+        let debt = link.debt + len + ENTRY_COST;
+        (debt <= budget && !link.lost).then(|| {
+            link.debt = debt;
+            link.eager_path
+        })
+    }
+
     /// Notes that an eager payload of `len` bytes from `peer` takes no memory any more.
-    #[inline]
+    #[inline(always)]
     pub(super) fn consume(&mut self, peer: Peer, len: u64) {
         let threshold = self.budgets[self.rank as usize] / 4;
         let link = self.link(peer);

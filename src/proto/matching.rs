@@ -1,7 +1,5 @@
 //! Pairs messages with receives by MPI's rules, in constant time whatever is queued.
 
-use std::collections::hash_map::Entry;
-
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
@@ -20,12 +18,12 @@ pub(crate) struct Envelope {
 
 impl Envelope {
     /// Which fields are wild: bit 0 for the peer, bit 1 for the tag.
-    #[inline]
+    #[inline(always)]
     fn class(&self) -> usize {
         usize::from(self.peer == ANY) | usize::from(self.tag == ANY) << 1
     }
 
-    #[inline]
+    #[inline(always)]
     fn widened(mut self, class: usize) -> Self {
         if class & 1 != 0 {
             self.peer = ANY;
@@ -45,38 +43,70 @@ struct Node<T, const N: usize> {
     item: T,
 }
 
+/// The first and last node of each list that is not empty. One list is kept outside the table,
+/// which spares a program that uses one envelope at a time all hashing.
+#[derive(Default)]
+struct Ends {
+    near: Option<(Envelope, [u32; 2])>,
+    far: FxHashMap<Envelope, [u32; 2]>,
+}
+
+impl Ends {
+    #[inline(always)]
+    fn get(&mut self, key: Envelope) -> Option<&mut [u32; 2]> {
+        match &mut self.near {
+            Some((near, ends)) if *near == key => Some(ends),
+            _ if self.far.is_empty() => None,
+            _ => self.far.get_mut(&key),
+        }
+    }
+
+    #[inline(always)]
+    fn insert(&mut self, key: Envelope, ends: [u32; 2]) {
+        match self.near {
+            None => self.near = Some((key, ends)),
+            Some(_) => drop(self.far.insert(key, ends)),
+        }
+    }
+
+    #[inline(always)]
+    fn remove(&mut self, key: Envelope) {
+        if self.near.take_if(|(near, _)| *near == key).is_none() {
+            self.far.remove(&key);
+        }
+    }
+}
+
 /// Items in first-in-first-out lists by envelope. An item can be in one list of each of `N` classes.
 struct Lists<T, const N: usize> {
     nodes: Slab<Node<T, N>>,
-    /// The first and last node of each list that is not empty.
-    ends: FxHashMap<Envelope, [u32; 2]>,
+    ends: Ends,
     added: u64,
 }
 
 impl<T, const N: usize> Default for Lists<T, N> {
     fn default() -> Self {
-        Self { nodes: Slab::new(), ends: FxHashMap::default(), added: 0 }
+        Self { nodes: Slab::new(), ends: Ends::default(), added: 0 }
     }
 }
 
 impl<T, const N: usize> Lists<T, N> {
-    #[inline]
+    #[inline(always)]
     fn add(&mut self, envelope: Envelope, item: T) -> u32 {
         self.added += 1;
         self.nodes.insert(Node { envelope, order: self.added, links: [[NIL; 2]; N], item }) as u32
     }
 
-    #[inline]
+    #[inline(always)]
     fn link(&mut self, at: u32, class: usize) {
         let key = self.nodes[at as usize].envelope.widened(class);
-        let last = std::mem::replace(&mut self.ends.entry(key).or_insert([at, NIL])[1], at);
-        if last != NIL {
-            self.nodes[at as usize].links[class][0] = last;
-            self.nodes[last as usize].links[class][1] = at;
-        }
+        let Some([_, last]) = self.ends.get(key) else { return self.ends.insert(key, [at, at]) };
+        let last = std::mem::replace(last, at);
+        self.nodes[at as usize].links[class][0] = last;
+        self.nodes[last as usize].links[class][1] = at;
     }
 
-    #[inline]
+    #[inline(always)]
     fn unlink(&mut self, at: u32, class: usize) {
         let node = &self.nodes[at as usize];
         let (key, [previous, next]) = (node.envelope.widened(class), node.links[class]);
@@ -86,17 +116,17 @@ impl<T, const N: usize> Lists<T, N> {
         if next != NIL {
             self.nodes[next as usize].links[class][0] = previous;
         }
-        match (previous, next, self.ends.entry(key)) {
-            (NIL, NIL, Entry::Occupied(ends)) => drop(ends.remove()),
-            (NIL, _, Entry::Occupied(mut ends)) => ends.get_mut()[0] = next,
-            (_, NIL, Entry::Occupied(mut ends)) => ends.get_mut()[1] = previous,
+        match (previous, next) {
+            (NIL, NIL) => self.ends.remove(key),
+            (NIL, _) => self.ends.get(key).into_iter().for_each(|ends| ends[0] = next),
+            (_, NIL) => self.ends.get(key).into_iter().for_each(|ends| ends[1] = previous),
             _ => {}
         }
     }
 
-    #[inline]
-    fn first(&self, key: &Envelope) -> Option<u32> {
-        self.ends.get(key).map(|ends| ends[0])
+    #[inline(always)]
+    fn first(&mut self, key: &Envelope) -> Option<u32> {
+        self.ends.get(*key).map(|ends| ends[0])
     }
 }
 
@@ -117,7 +147,7 @@ impl<T> Default for Posted<T> {
 }
 
 impl<T> Posted<T> {
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, pattern: Envelope, item: T) -> Ticket {
         self.in_class[pattern.class()] += 1;
         let at = self.lists.add(pattern, item);
@@ -126,16 +156,21 @@ impl<T> Posted<T> {
     }
 
     /// Takes the oldest receive that `message` fits.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, message: Envelope) -> Option<T> {
-        let at = (0..4)
-            .filter(|&class| self.in_class[class] > 0)
-            .filter_map(|class| self.lists.first(&message.widened(class)))
-            .min_by_key(|&at| self.lists.nodes[at as usize].order)?;
+        let mut oldest = self.lists.first(&message);
+        for class in (1..4).filter(|&class| self.in_class[class] > 0) {
+            let wild = self.lists.first(&message.widened(class));
+            oldest = oldest
+                .into_iter()
+                .chain(wild)
+                .min_by_key(|&at| self.lists.nodes[at as usize].order);
+        }
+        let at = oldest?;
         Some(self.remove(Ticket(at)))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, Ticket(at): Ticket) -> T {
         self.lists.unlink(at, 0);
         let node = self.lists.nodes.remove(at as usize);
@@ -166,6 +201,11 @@ impl<T> Unexpected<T> {
     #[cfg(test)]
     pub const ENTRY_SIZE: usize = size_of::<Node<T, 4>>();
 
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.lists.nodes.is_empty()
+    }
+
     pub fn push(&mut self, message: Envelope, item: T) {
         let at = self.lists.add(message, item);
         (0..4).filter(|&class| self.indexed[class]).for_each(|class| self.lists.link(at, class));
@@ -179,7 +219,7 @@ impl<T> Unexpected<T> {
     }
 
     /// Takes the oldest message that fits `pattern`.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, pattern: Envelope) -> Option<(Envelope, T)> {
         self.find(pattern).map(|at| self.remove(at))
     }
@@ -194,7 +234,7 @@ impl<T> Unexpected<T> {
         self.search(message, wanted).map(|at| &mut self.lists.nodes[at as usize].item)
     }
 
-    fn search(&self, message: Envelope, wanted: impl Fn(&T) -> bool) -> Option<u32> {
+    fn search(&mut self, message: Envelope, wanted: impl Fn(&T) -> bool) -> Option<u32> {
         let mut at = self.lists.first(&message).filter(|_| message.class() == 0)?;
         while !wanted(&self.lists.nodes.get(at as usize)?.item) {
             at = self.lists.nodes[at as usize].links[0][1];
@@ -206,7 +246,7 @@ impl<T> Unexpected<T> {
         self.lists.nodes.iter().map(|(_, node)| (node.envelope, &node.item))
     }
 
-    #[inline]
+    #[inline(always)]
     fn find(&mut self, pattern: Envelope) -> Option<u32> {
         if self.lists.nodes.is_empty() {
             return None;

@@ -9,6 +9,7 @@ mod link;
 mod loan;
 pub(crate) mod matching;
 mod pipeline;
+mod plain;
 mod recv;
 mod request;
 mod route;
@@ -92,7 +93,8 @@ pub(crate) struct Proto<N, M> {
     transfers: usize,
     wired: usize,
     closing: bool,
-    inbox: Inbox,
+    /// Taken out while its events are handled.
+    inbox: Option<Box<Inbox>>,
     copies: Vec<(Token, Result<()>)>,
 }
 
@@ -120,7 +122,7 @@ impl<N: Transport, M: Memory> Proto<N, M> {
             transfers: 0,
             wired: 0,
             closing: false,
-            inbox: Inbox::default(),
+            inbox: Some(Box::default()),
             copies: Vec::new(),
         }
     }
@@ -128,18 +130,13 @@ impl<N: Transport, M: Memory> Proto<N, M> {
     /// Makes one pass over the transport, the copies and the woken things. Says if anything moved.
     #[inline]
     pub fn progress(&mut self) -> bool {
-        self.net.poll(&mut self.inbox);
-        let heard = !self.inbox.events.is_empty();
-        if heard {
-            self.drain_inbox();
-        }
+        let heard = self.listen_to(N::poll);
         heard | (!self.things.is_empty() && self.advance_things())
     }
 
     /// Runs the transport's slow checks.
     pub fn tick(&mut self) {
-        self.net.tick(&mut self.inbox);
-        self.drain_inbox();
+        self.listen_to(N::tick);
     }
 
     /// Starts the things that a call has spawned, so that they run while the caller is away.
@@ -159,24 +156,38 @@ impl<N: Transport, M: Memory> Proto<N, M> {
         rankwire_progress::run(self, THINGS_PER_PASS) > 0
     }
 
-    fn drain_inbox(&mut self) {
-        let mut inbox = std::mem::take(&mut self.inbox);
-        for event in inbox.events.drain(..) {
-            match event {
-                Event::Frame { peer, bytes } => {
-                    if let Err(violation) = self.on_frame(peer, &inbox.bytes[bytes]) {
-                        self.expel(peer, violation);
-                    }
-                }
-                Event::Chunk { token, outcome } => self.on_wired(token, outcome),
-                Event::Lost { peer, orderly, cause } => self.on_lost(peer, orderly, &cause),
-            }
+    /// Handles what `hear` adds to the inbox, and what was left there. Says if there was anything.
+    #[inline(always)]
+    fn listen_to(&mut self, hear: impl FnOnce(&mut N, &mut Inbox)) -> bool {
+        let Some(mut inbox) = self.inbox.take() else { return false };
+        hear(&mut self.net, &mut inbox);
+        let heard = !inbox.events.is_empty();
+        if heard {
+            self.drain(&mut inbox);
         }
-        inbox.bytes.clear();
-        self.inbox = inbox;
+        self.inbox = Some(inbox);
+        heard
     }
 
-    #[inline]
+    fn drain(&mut self, inbox: &mut Inbox) {
+        for event in &mut inbox.events {
+            match event {
+                Event::Frame { peer, bytes } => {
+                    if let Err(violation) = self.on_frame(*peer, &inbox.bytes[bytes.clone()]) {
+                        self.expel(*peer, violation);
+                    }
+                }
+                Event::Chunk { token, outcome } => {
+                    self.on_wired(*token, std::mem::replace(outcome, Ok(0)))
+                }
+                Event::Lost { peer, orderly, cause } => self.on_lost(*peer, *orderly, cause),
+            }
+        }
+        inbox.events.clear();
+        inbox.bytes.clear();
+    }
+
+    #[inline(always)]
     fn on_frame(&mut self, peer: Peer, bytes: &[u8]) -> Result<(), Violation> {
         if self.link(peer).lost {
             return Ok(());
@@ -184,13 +195,23 @@ impl<N: Transport, M: Memory> Proto<N, M> {
         if self.closing {
             self.tell_closing(peer);
         }
+        match wire::decode_eager(bytes) {
+            Some((context, tag @ 0..=MAX_TAG, payload)) => {
+                self.on_eager(Envelope { context, peer, tag }, payload)
+            }
+            _ => self.on_control(peer, bytes),
+        }
+    }
+
+    #[inline(never)]
+    fn on_control(&mut self, peer: Peer, bytes: &[u8]) -> Result<(), Violation> {
         let envelope = |context, tag| match tag {
             0..=MAX_TAG => Ok(Envelope { context, peer, tag }),
             _ => Err("a tag out of range"),
         };
         let (frame, payload) = Frame::decode(bytes).ok_or("a malformed frame")?;
         match frame {
-            Frame::Eager { context, tag } => self.on_eager(envelope(context, tag)?, payload),
+            Frame::Eager { .. } => Err("a tag out of range"),
             Frame::Offer { context, tag, offer } => self.on_offer(envelope(context, tag)?, offer),
             Frame::Cancel { context, tag, send } => {
                 self.on_cancel(envelope(context, tag)?, send, payload);
@@ -258,7 +279,7 @@ impl<N: Transport, M: Memory> Proto<N, M> {
     }
 
     /// Ends a request whose buffer nothing uses any more.
-    #[inline]
+    #[inline(always)]
     fn end(&mut self, id: RequestId, outcome: Result<(u64, crate::Path)>) {
         let Some(request) = self.requests.get_mut(id) else { return };
         let (envelope, room, sent) = (request.envelope, request.region.len, request.sending);
@@ -297,7 +318,7 @@ impl<N: Transport, M: Memory> Proto<N, M> {
     }
 
     /// Takes the outcome of a request that has ended, and forgets the request.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, id: RequestId) -> Option<Result<Delivery>> {
         self.requests.take_ended(id)
     }
@@ -331,7 +352,7 @@ impl<N: Transport, M: Memory> Proto<N, M> {
 
     /// Whether [`progress`](Self::progress) has work that no event will announce.
     pub fn has_ready(&self) -> bool {
-        self.things.has_ready()
+        self.things.has_ready() || self.inbox.as_ref().is_some_and(|inbox| !inbox.events.is_empty())
     }
 
     /// The sends (`true`) and receives that have not matched, with their lengths.

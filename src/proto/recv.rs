@@ -1,6 +1,5 @@
 //! The receiver's side, up to the moment that it accepts an offer.
 
-use super::link::ENTRY_COST;
 use super::pipeline::Thing;
 use super::request::{Arrival, Request, State, Transfer};
 use super::route::{self, Choice, MIN_CHUNK};
@@ -84,15 +83,10 @@ impl<N: Transport, M: Memory> Proto<N, M> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn on_eager(&mut self, envelope: Envelope, payload: &[u8]) -> Result<(), Violation> {
-        let (budget, len) = (self.budgets[self.rank as usize], payload.len() as u64);
-        let link = self.link(envelope.peer);
-        link.debt += len + ENTRY_COST;
-        if link.debt > budget {
-            return Err("an eager message beyond its credit");
-        }
-        let path = link.eager_path;
+        let len = payload.len() as u64;
+        let path = self.charge(envelope.peer, len).ok_or("an eager message beyond its credit")?;
         let id = self.posted.take(envelope);
         match id.and_then(|id| Some((id, self.requests.get_mut(id)?))) {
             Some((id, request)) if request.ready && request.region.device.is_none() => {

@@ -33,17 +33,20 @@ pub(crate) struct Delivery {
 
 impl Delivery {
     /// The error of a receive that was too short.
-    #[inline]
+    #[inline(always)]
     pub fn truncation(&self) -> Option<Error> {
-        let Self { envelope: Envelope { peer, tag, .. }, len, room, .. } = *self;
-        (len > room).then(|| {
-            let message = format!(
-                "the message from rank {peer} with tag {tag} has {len} bytes, but the receive buffer \
-                 only {room}; use a longer buffer, or `mprobe` to learn the length first"
-            );
-            Error::new(ErrorKind::Truncated, message).with_peer(peer)
-        })
+        (self.len > self.room)
+            .then(|| truncated(self.envelope.peer, self.envelope.tag, self.len, self.room))
     }
+}
+
+#[cold]
+fn truncated(peer: u32, tag: u32, len: u64, room: u64) -> Error {
+    let message = format!(
+        "the message from rank {peer} with tag {tag} has {len} bytes, but the receive buffer \
+                 only {room}; use a longer buffer, or `mprobe` to learn the length first"
+    );
+    Error::new(ErrorKind::Truncated, message).with_peer(peer)
 }
 
 /// A message as its receiver first sees it.
@@ -219,7 +222,7 @@ pub(super) struct Requests {
 
 impl Requests {
     /// The id that the next [`insert`](Self::insert) will give.
-    #[inline]
+    #[inline(always)]
     pub fn next_id(&mut self) -> Result<RequestId> {
         let index = match self.vacant.last() {
             Some(&index) => index,
@@ -228,11 +231,12 @@ impl Requests {
         Ok(RequestId(u64::from(self.entries[index as usize].0) << 32 | u64::from(index)))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, id: RequestId, request: Request) {
         self.vacant.pop();
         self.open += usize::from(!matches!(request.state, State::Ended(_)));
-        self.entries[id.index() as usize].1 = Some(request);
+        // The entry is empty. Not dropping it lets the request be built in place.
+        std::mem::forget(self.entries[id.index() as usize].1.replace(request));
     }
 
     fn grow(&mut self) -> Result<u32> {
@@ -263,18 +267,14 @@ impl Requests {
     }
 
     /// Removes a request that has ended.
-    #[inline]
+    #[inline(always)]
     pub fn take_ended(&mut self, id: RequestId) -> Option<Result<Delivery>> {
-        if !matches!(self.get(id)?.state, State::Ended(_)) {
-            return None;
-        }
+        let State::Ended(outcome) = &self.get(id)?.state else { return None };
+        let outcome = outcome.clone();
         let (generation, request) = &mut self.entries[id.index() as usize];
-        *generation = generation.wrapping_add(1);
+        (*generation, *request) = (generation.wrapping_add(1), None);
         self.vacant.push(id.index());
-        match request.take()?.state {
-            State::Ended(outcome) => Some(outcome),
-            _ => None,
-        }
+        Some(outcome)
     }
 
     /// The requests that have not ended.

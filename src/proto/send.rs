@@ -4,13 +4,13 @@ use super::link::ENTRY_COST;
 use super::pipeline::Thing;
 use super::request::{Queued, Request, State, Transfer};
 use super::transfer::involving;
-use super::wire::{Detour, Frame, Loan, Offer, Route, Traits};
+use super::wire::{self, Detour, Frame, Loan, Offer, Route, Traits};
 use super::{Envelope, Operand, Proto, RequestId, SEND_POOL, Violation, route};
 use crate::memory::pool::{Claim, Slot};
 use crate::memory::region::{Memory, Region};
 use crate::stats::Stage;
 use crate::transport::{Peer, Reach, Transport};
-use crate::{Error, ErrorKind, Path, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// The fields of a [`Frame::Accept`].
 pub(super) struct Terms {
@@ -30,24 +30,6 @@ pub(super) fn cancelled() -> Error {
 }
 
 impl<N: Transport, M: Memory> Proto<N, M> {
-    /// Sends a ready host buffer on the spot, with no request, if it can go eagerly.
-    #[inline]
-    pub fn send_at_once(&mut self, envelope: Envelope, region: &Region) -> Option<Path> {
-        let link = self.link(envelope.peer);
-        let cost = region.len + ENTRY_COST;
-        if cost > link.eager_cost_limit.min(link.credit)
-            || !link.outbox.is_empty()
-            || link.gone.is_some()
-        {
-            return None;
-        }
-        link.credit -= cost;
-        let path = link.eager_path;
-        self.put_eager(envelope, region);
-        self.recorder.count(path, true, region.len);
-        Some(path)
-    }
-
     /// Starts a send. A `synchronous` one ends only after it has matched.
     pub fn send(
         &mut self,
@@ -103,10 +85,13 @@ impl<N: Transport, M: Memory> Proto<N, M> {
         }
     }
 
-    #[inline]
-    fn put_eager(&mut self, Envelope { context, peer, tag }: Envelope, from: &Region) {
-        let head = Frame::Eager { context, tag }.encode();
-        self.net.send(peer, head.as_bytes(), self.memory.read(from));
+    #[inline(always)]
+    pub(super) fn put_eager(&mut self, Envelope { context, peer, tag }: Envelope, from: &Region) {
+        self.net.send(
+            peer,
+            bytemuck::bytes_of(&wire::encode_eager(context, tag)),
+            self.memory.read(from),
+        );
     }
 
     /// Sends a message that fails its receive, in place of one whose bytes could not be read.

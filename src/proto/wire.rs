@@ -220,7 +220,7 @@ tagged! {
     /// `send` and `recv` are the ids of the requests at the two ends.
     Frame {
         /// A whole message, which is the payload.
-        1 Eager { context: u64, tag: u32 },
+        1 Eager { padding: [u8; 3], tag: u32, context: u64 },
         2 Offer { context: u64, tag: u32, offer: Offer },
         /// A receive has matched, is ready, and takes the first `len` bytes.
         3 Accept { send: u64, recv: u64, len: u64, chunk: u32, route: Route, unstaged: bool,
@@ -269,11 +269,35 @@ impl Frame {
     }
 }
 
+/// [`Frame::Eager`] as two words.
+#[inline(always)]
+pub(super) fn encode_eager(context: u64, tag: u32) -> [u64; 2] {
+    [(u64::from(tag) << 32 | 1).to_le(), context.to_le()]
+}
+
+/// The context, tag and payload of a [`Frame::Eager`].
+#[inline(always)]
+pub(super) fn decode_eager(mut bytes: &[u8]) -> Option<(u64, u32, &[u8])> {
+    let (first, context) = (u64::take(&mut bytes)?, u64::take(&mut bytes)?);
+    (first as u8 == 1 && bytes.len() <= MAX_PAYLOAD).then_some((
+        context,
+        (first >> 32) as u32,
+        bytes,
+    ))
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn the_short_form_of_an_eager_head_is_the_general_one() {
+        let head = Frame::Eager { padding: [0; 3], tag: 7, context: 9 << 40 }.encode();
+        assert_eq!(bytemuck::bytes_of(&encode_eager(9 << 40, 7)), head.as_bytes());
+        assert_eq!(decode_eager(head.as_bytes()), Some((9 << 40, 7, &[][..])));
+    }
 
     #[test]
     fn the_longest_head_fits() {

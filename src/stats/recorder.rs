@@ -46,7 +46,7 @@ impl Recorder {
         self.epoch.elapsed().as_nanos() as u64
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn count(&mut self, path: Path, sending: bool, bytes: u64) {
         let traffic = &mut self.traffic[path as usize][usize::from(sending)];
         traffic.messages += 1;

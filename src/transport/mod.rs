@@ -29,7 +29,7 @@ pub(crate) const MAX_FRAME: usize = (32 << 10) + 128;
 
 /// A range of this process's address space.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Span {
+pub struct Span {
     pub address: u64,
     pub len: u64,
 }

@@ -119,7 +119,7 @@ impl Shm {
         self.segment.word(seat, Word::Knocks).fetch_add(1, SeqCst);
     }
 
-    #[inline]
+    #[inline(always)]
     fn answer_knocks(&mut self) {
         let knocks = self.segment.word(self.seat, Word::Knocks).load(Acquire);
         if std::mem::replace(&mut self.knocks, knocks) != knocks {
@@ -149,12 +149,22 @@ impl Shm {
         roll.load(Acquire) & bit != 0
     }
 
-    #[inline]
+    #[inline(always)]
     fn wake(&self, seat: usize) {
         let asleep = self.segment.word(seat, Word::Asleep);
         if asleep.load(Relaxed) != 0 && asleep.swap(0, Relaxed) != 0 {
             self.doorbell.ring(&self.seats[seat].neighbour.doorbell);
         }
+    }
+
+    #[cold]
+    fn hold_back(&mut self, seat: usize, frame: Box<[u8]>) {
+        let Some(outlet) = &mut self.seats[seat].outlet else { return };
+        if outlet.backlog.is_empty() {
+            self.congested.push(seat);
+        }
+        outlet.backlog.push_back(frame);
+        self.drain_backlogs();
     }
 
     #[cold]
@@ -203,7 +213,7 @@ impl Transport for Shm {
         self.seats[self.seat_of[peer as usize] as usize].watched = true;
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(&mut self, peer: Peer, head: &[u8], body: &[u8]) {
         let seat = self.seat_of[peer as usize] as usize;
         if self.seats[seat].outlet.is_none() && !self.seats[seat].lost {
@@ -213,11 +223,7 @@ impl Transport for Shm {
             return;
         };
         if !backlog.is_empty() || !writer.push(head, body) {
-            if backlog.is_empty() {
-                self.congested.push(seat);
-            }
-            backlog.push_back([head, body].concat().into());
-            return self.drain_backlogs();
+            return self.hold_back(seat, [head, body].concat().into());
         }
         self.wake(seat);
     }
@@ -237,7 +243,7 @@ impl Transport for Shm {
         self.forget(seat);
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll(&mut self, inbox: &mut Inbox) {
         self.answer_knocks();
         let mut corrupt = None;

@@ -35,35 +35,47 @@ impl Ring {
         Self { start, size }
     }
 
-    #[inline]
+    #[inline(always)]
     fn address(&self, position: u64) -> u64 {
         self.start + PREFIX + (position & (self.size - 1))
     }
 
-    #[inline]
+    #[inline(always)]
     fn word(&self, position: u64) -> &AtomicU64 {
         // SAFETY: a position is a multiple of a line, so this is aligned and inside the ring.
         unsafe { AtomicU64::from_ptr(self.address(position) as *mut u64) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn consumed(&self) -> &AtomicU64 {
         // SAFETY: the start of the ring is aligned, and is only ever accessed atomically.
         unsafe { AtomicU64::from_ptr(self.start as *mut u64) }
     }
 
     /// The high bits of the word of a record at `position`. Never zero.
-    #[inline]
+    #[inline(always)]
     fn stamp(&self, position: u64) -> u64 {
         (position >> self.size.trailing_zeros()) + 1
     }
 
     /// Where the record after one of `len` bytes at `position` starts.
-    #[inline]
+    #[inline(always)]
     fn after(&self, position: u64, len: u64) -> u64 {
         let lap_end = (position | (self.size - 1)) + 1;
         (position + WORD + len).next_multiple_of(LINE).min(lap_end)
     }
+}
+
+/// Asks for a cache line that will soon be written, so that the write does not wait for the reader's core.
+#[inline(always)]
+fn claim_line(address: u64) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch accesses no memory, and a processor that lacks this one skips it.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
 }
 
 pub(super) struct Writer {
@@ -81,7 +93,7 @@ impl Writer {
     }
 
     /// Adds a frame, unless there is no room for it.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, head: &[u8], body: &[u8]) -> bool {
         let (ring, len) = (self.ring, (head.len() + body.len()) as u64);
         assert!(len <= MAX_FRAME as u64, "the protocol builds no longer frame");
@@ -97,17 +109,30 @@ impl Writer {
         if lines > 1 {
             self.tainted[first + 1..first + lines].fill(true);
         }
-        if std::mem::take(&mut self.tainted[line(next)]) {
+        if self.tainted[line(next)] {
+            self.tainted[line(next)] = false;
             ring.word(next).store(0, Ordering::Relaxed);
         }
         let to = (ring.address(self.position) + WORD) as *mut u8;
         // SAFETY: the reader has left these lines, and the margin covers what passes the end.
         unsafe {
             ptr::copy_nonoverlapping(body.as_ptr(), to.add(head.len()), body.len());
-            ptr::copy_nonoverlapping(head.as_ptr(), to, head.len());
+            match head.as_chunks::<8>() {
+                // The head of a small message was just stored as two words. A wider load would wait.
+                ([first, second], []) => {
+                    to.cast::<u64>().write_volatile(u64::from_ne_bytes(*first));
+                    to.cast::<u64>().add(1).write_volatile(u64::from_ne_bytes(*second));
+                }
+                _ => ptr::copy_nonoverlapping(head.as_ptr(), to, head.len()),
+            }
         }
         ring.word(self.position).store(ring.stamp(self.position) << 16 | len, Ordering::Release);
         self.position = next;
+        // Far enough ahead not to take the line that the reader polls.
+        claim_line(ring.address(next + 4 * LINE));
+        if lines > 1 {
+            claim_line(ring.address(next + 5 * LINE));
+        }
         true
     }
 }
@@ -128,14 +153,14 @@ impl Reader {
     }
 
     /// The length of the next frame, if there is one.
-    #[inline]
+    #[inline(always)]
     pub fn peek(&self) -> Option<u64> {
         let word = self.ring.word(self.position).load(Ordering::Acquire);
         (word >> 16 == self.ring.stamp(self.position)).then_some(word & 0xffff)
     }
 
     /// Appends the next frame, whose length [`peek`](Self::peek) gave, to `bytes`.
-    #[inline]
+    #[inline(always)]
     pub fn pop(&mut self, len: u64, bytes: &mut Vec<u8>) -> Result<(), Corrupt> {
         if len > MAX_FRAME as u64 {
             return Err(Corrupt);
