@@ -16,6 +16,9 @@ use crate::topology;
 /// The interval while requests are open or frames unsent.
 const ATTENTIVE: Duration = Duration::from_millis(10);
 
+/// The most passes in one look, so that a flood cannot keep the callers from the lock.
+const CATCH_UP: usize = 256;
+
 /// The envelopes of each kind in a stall report.
 const LISTED: usize = 16;
 
@@ -29,9 +32,12 @@ impl Engine {
             if let Some(cpus) = guard.move_to.take() {
                 topology::bind_thread(&cpus);
             }
-            let neglected = passes == guard.passes;
+            let neglected = passes == guard.passes && guard.driver == Driver::None;
+            if neglected {
+                (0..CATCH_UP).take_while(|_| guard.progress()).for_each(drop);
+            }
             if guard.driver == Driver::None
-                && (guard.wants_driving() || neglected && guard.progress() | guard.is_moving())
+                && (guard.wants_driving() || neglected && guard.is_moving())
             {
                 guard.driver = Driver::Background;
                 guard.drive(None, &mut false, &mut |state| {
@@ -67,7 +73,7 @@ impl Engine {
 
 impl State {
     /// Whether something can advance with no further call on any rank.
-    fn is_moving(&self) -> bool {
+    pub(super) fn is_moving(&self) -> bool {
         self.proto.is_busy() || self.streams.is_waiting()
     }
 

@@ -179,6 +179,7 @@ impl Guard<'_> {
         let (spin, patience) =
             if engine.crowded { (Duration::ZERO, YIELD_CROWDED) } else { (SPIN, YIELD) };
         let (mut news, mut idle_since, mut descriptors) = (self.proto.news, None, Vec::new());
+        let mut lingers = call.is_none() && self.wants_driving();
         let mut until_look = if deadline.is_some() || engine.crowded { 1 } else { PASSES_PER_LOOK };
         loop {
             let moved = self.progress();
@@ -193,7 +194,11 @@ impl Guard<'_> {
             if untold || !self.mail.is_empty() || engine.wanted.load(Ordering::Relaxed) > 0 {
                 self.unlocked(|| engine.give_way());
             }
-            if call.is_none() && self.driver != Driver::Background {
+            // Where futures or batches were driven, more are likely soon, so the thread lingers.
+            lingers |= call.is_none() && self.wants_driving();
+            if call.is_none()
+                && (self.driver != Driver::Background || !lingers && !self.is_moving())
+            {
                 return;
             }
             until_look -= 1;
