@@ -184,7 +184,7 @@ impl Job {
             self.rank(rank).net.close();
             self.ranks[rank as usize] = None;
         }
-        if self.liar.is_some() && !prompt && self.chance(4) {
+        if self.liar.is_some() && !prompt && self.chance(if moved { 30 } else { 2 }) {
             self.forge(rank);
         }
     }

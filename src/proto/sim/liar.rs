@@ -81,6 +81,9 @@ impl Job {
         if random.u8(..8) > 0 {
             requests.retain(|(_, request)| request.envelope.peer == liar);
         }
+        if random.bool() {
+            requests.retain(|(_, request)| matches!(request.state, State::Moving(_)));
+        }
         let Some((id, request)) = random.choice(requests) else { return };
         let things: Vec<_> = proto.things.iter().map(|(id, _)| id.to_bits()).collect();
         let (remote, next, granted) = match &request.state {

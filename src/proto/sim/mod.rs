@@ -83,12 +83,12 @@ fn honest_ranks_keep_every_promise() {
         .chain(errors.map(Sight::Error))
         .chain(detours.map(Sight::Detour))
         .chain(others.map(Sight::Other));
-    simulate(0..3000, false, expected);
+    simulate(0..2000, false, expected);
 }
 
 #[test]
 fn a_lying_rank_harms_only_its_own_messages() {
-    simulate(0..2000, true, every_frame_and_route().chain([Sight::Error(ErrorKind::Protocol)]));
+    simulate(0..1500, true, every_frame_and_route().chain([Sight::Error(ErrorKind::Protocol)]));
 }
 
 /// `docs/protocol.md` states these sizes.

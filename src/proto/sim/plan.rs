@@ -51,6 +51,9 @@ pub(super) struct Plan {
     pub wildcards: u32,
     pub tags: u32,
     pub messages: usize,
+    /// Out of 1000: the messages that a rank sends to itself, and the receives that have no room.
+    pub to_self: u32,
+    pub roomless: u32,
     /// How often a turn goes to a call, a poll, a copy, a chunk and a buffer's readiness.
     pub weights: [u32; 5],
 }
@@ -102,7 +105,7 @@ impl Plan {
             shutdown: rate(30),
             cancel: rate(500),
         };
-        Self {
+        let plan = Self {
             members: (0..random.u8(2..=4)).map(|_| Member::draw(random, nodes)).collect(),
             links: if random.bool() { u16::MAX } else { random.u16(..) },
             max_chunk: pick(random, &[3000, 1 << 30, 1 << 30]),
@@ -117,8 +120,24 @@ impl Plan {
             wildcards: pick(random, &[0, 100, 500]),
             tags: pick(random, &[1, 3, 1000, 1000]),
             messages: pick(random, &[4, 12, 12, 40]),
+            to_self: pick(random, &[0, 100, 100, 400]),
+            roomless: pick(random, &[0, 30, 30, 300]),
             weights: [1, 3, 2, 2, 1].map(|weight| weight * pick(random, &[1, 3, 3, 10])),
+        };
+        if random.u8(..4) == 0 { plan.between_devices(random) } else { plan }
+    }
+
+    /// Favours the routes that need much to coincide: one node, and device memory at both ends.
+    fn between_devices(mut self, random: &mut Rng) -> Self {
+        self.members.iter_mut().for_each(|member| (member.node, member.settings.ipc) = (0, true));
+        self.on_device = 1000;
+        if random.u8(..3) == 0 {
+            (self.exportable, self.long) = (100, 800);
+        } else {
+            (self.exportable, self.laid_out, self.unready) = (700, 800, 500);
+            (self.long, self.faults.cancel) = (0, 300);
         }
+        self
     }
 
     pub fn size(&self) -> Peer {

@@ -43,7 +43,7 @@ impl Intent {
             if random.bool() {
                 from = random.u32(..plan.size());
                 to = (from + random.u32(1..plan.size())) % plan.size();
-                to = if random.u8(..10) == 0 { from } else { to };
+                to = if random.u32(..1000) < plan.to_self { from } else { to };
             }
             let len = match random.u8(..10) {
                 _ if random.u32(..1000) < plan.long => random.u64(RING_FROM..RING_FROM * 3 / 2),
@@ -151,7 +151,7 @@ impl Job {
 
     fn room_for(&mut self, len: u64) -> u64 {
         match self.random.u8(..20) {
-            0 => 0,
+            _ if self.chance(self.plan.roomless) => 0,
             1 | 2 => self.random.u64(..=len),
             3..=6 => len + self.random.u64(..3000),
             _ => len,
@@ -258,7 +258,10 @@ impl Job {
     fn cancel_one(&mut self) {
         let ops = &self.model.ops;
         let open = |&op: &usize| !ops[op].ended && self.ranks[ops[op].rank as usize].is_some();
-        let recent: Vec<_> = (0..ops.len()).rev().filter(open).take(5).collect();
+        let mut recent: Vec<_> = (0..ops.len()).rev().filter(open).take(8).collect();
+        if self.random.bool() {
+            recent.retain(|&op| ops[op].sending && ops[op].partner.is_some());
+        }
         let Some(op) = self.random.choice(recent) else { return };
         let Op { rank, id: Some(id), region: Some(_), .. } = self.model.ops[op] else { return };
         let at_once = self.random.bool();
@@ -272,10 +275,20 @@ impl Job {
             self.rank(rank).cancel(id)
         }
         self.audit_call(rank);
+        if let Some(at) = self.unready.iter().position(|&it| it == op)
+            && self.random.bool()
+        {
+            self.make_ready(at);
+        }
     }
 
     pub(super) fn make_one_ready(&mut self) {
-        let Some(at) = self.random.choice(0..self.unready.len()) else { return };
+        if let Some(at) = self.random.choice(0..self.unready.len()) {
+            self.make_ready(at);
+        }
+    }
+
+    fn make_ready(&mut self, at: usize) {
         let op = self.unready.swap_remove(at);
         let Op { rank, id: Some(id), region: Some(ref region), ended, .. } = self.model.ops[op]
         else {

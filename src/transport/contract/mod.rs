@@ -28,12 +28,16 @@ macro_rules! cases {
 
 macro_rules! frame_contract {
     ($make:expr) => {
+        $crate::transport::contract::frame_contract!($make, deaths_show_at_ticks);
+        $crate::transport::contract::cases! { frames, $make, a_death_ends_a_rest }
+    };
+    // For a transport that has no descriptor to announce a death.
+    ($make:expr, deaths_show_at_ticks) => {
         $crate::transport::contract::cases! { frames, $make,
             frames_of_every_size_arrive_whole_and_in_order
             all_ranks_talk_to_all_at_once
             a_flood_waits_for_a_receiver_that_does_not_poll
             a_frame_ends_a_rest
-            a_death_ends_a_rest
             a_death_is_reported_once_and_spares_the_others
             a_death_before_first_contact_is_reported
             a_close_before_first_contact_is_orderly

@@ -3,6 +3,8 @@
 mod doorbell;
 mod ring;
 mod segment;
+#[cfg(test)]
+mod tests;
 
 use std::collections::VecDeque;
 use std::os::fd::{AsRawFd, RawFd};
