@@ -18,7 +18,8 @@ use crate::{Error, ErrorKind};
 const UNWATCHED: u32 = u32::MAX;
 
 /// The live chunks of a transfer lie within one block of this many, so that their tags differ.
-const TAG_BLOCK: u64 = 1 << 16;
+/// The simulator's messages would never fill a real one.
+pub(super) const TAG_BLOCK: u64 = if cfg!(test) { 32 } else { 1 << 16 };
 
 /// The most bytes of a cause that are sent, or kept.
 pub(super) const MAX_CAUSE: usize = 1024;

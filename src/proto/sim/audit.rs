@@ -13,7 +13,7 @@ use crate::transport::Peer;
 use crate::{Error, ErrorKind, Result};
 
 impl Job {
-    pub(super) fn audit_call(&mut self, rank: Peer) {
+    pub fn audit_call(&mut self, rank: Peer) {
         let notes = std::mem::take(&mut self.world().notes);
         for note in &notes {
             self.trace(|| format!("{rank}   {note:?}"));
@@ -64,7 +64,12 @@ impl Job {
     }
 
     fn audit_end(&mut self, op: usize, outcome: Result<Delivery>) {
-        self.model.ops[op].ended = true;
+        let it = &mut self.model.ops[op];
+        it.ended = true;
+        match &outcome {
+            Ok(delivery) if !it.sending => it.received = delivery.len.min(delivery.room),
+            _ => it.error = outcome.as_ref().err().map(Error::kind),
+        }
         let region = self.model.ops[op].region.as_ref().expect("a claim ended with no buffer");
         self.world().space.retire(block_at(region.hull().address));
         self.world().sights.see(match &outcome {
@@ -81,6 +86,11 @@ impl Job {
                 Err(error) => self.may_fail(it, partner, error),
             };
             assert!(right, "#{op} ended with {outcome:?}\n{it:?}\nmatching {partner:?}");
+            let belies = |send: &Op, recv: &Op| {
+                send.error == Some(ErrorKind::Cancelled) && recv.received > 0
+            };
+            let belied = partner.is_some_and(|partner| belies(it, partner) || belies(partner, it));
+            assert!(!belied, "a cancelled send was received\n{it:?}\nmatching {partner:?}");
         }
         if it.sending && outcome.is_err() {
             self.model.give_up(op);
@@ -171,7 +181,7 @@ impl Job {
     }
 
     /// Only what waits for a call or for a buffer's readiness is left, and it holds nothing.
-    pub(super) fn audit_rest(&mut self) {
+    pub fn audit_rest(&mut self) {
         let lying = self.liar.is_some_and(|liar| self.ranks[liar as usize].is_some());
         if lying {
             return;
@@ -247,7 +257,7 @@ impl Job {
         }
     }
 
-    pub(super) fn audit_close(&mut self, rank: Peer) {
+    pub fn audit_close(&mut self, rank: Peer) {
         let open = |op: &&Op| op.rank == rank && !op.ended && op.region.is_some();
         let left = self.model.ops.iter().find(open);
         assert!(left.is_none(), "rank {rank} closes before the end of {left:?}");

@@ -38,11 +38,11 @@ pub(super) struct Devices {
 }
 
 impl Devices {
-    pub(super) fn job_count(&self) -> usize {
+    pub fn job_count(&self) -> usize {
         self.jobs.len()
     }
 
-    pub(super) fn is_copying(&self, rank: Peer) -> bool {
+    pub fn is_copying(&self, rank: Peer) -> bool {
         self.jobs.iter().any(|job| job.message.0 == rank)
     }
 }
@@ -53,7 +53,7 @@ pub(super) fn injected() -> Error {
 
 impl World {
     /// Has a copy take its effect on memory. A dead rank's goes on, and is reported to nobody.
-    pub(super) fn run_copy(&mut self, at: usize) {
+    pub fn run_copy(&mut self, at: usize) {
         let fails = self.chance(self.plan.faults.copy);
         let Devices { jobs, lags: lagging, .. } = &mut self.devices;
         let Some(Job { message, task, outcome: outcome @ None, .. }) = jobs.get_mut(at) else {
@@ -88,7 +88,7 @@ impl World {
     }
 
     /// Forgets the copies of a dead rank that have taken effect.
-    pub(super) fn bury_copies(&mut self, rank: Peer) {
+    pub fn bury_copies(&mut self, rank: Peer) {
         self.end_copies(rank, &mut Vec::new(), false);
         let Self { devices, space, .. } = self;
         devices.lags.retain(|message, lag| {
@@ -117,7 +117,7 @@ impl World {
     }
 
     /// The mappings that `rank` has not released.
-    pub(super) fn mappings_of(&self, rank: Peer) -> usize {
+    pub fn mappings_of(&self, rank: Peer) -> usize {
         let open = |it: &&Block| matches!((it.role, it.life), (Role::View(_), Life::Open));
         self.space.blocks.iter().filter(open).filter(|block| block.owner == rank).count()
     }

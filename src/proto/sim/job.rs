@@ -167,7 +167,7 @@ impl Job {
     }
 
     fn poll(&mut self, rank: Peer) {
-        let (prompt, closing) = (self.world().prompt, self.closing[rank as usize]);
+        let prompt = self.world().prompt;
         let slow_checks = prompt || self.chance(100);
         let Some(proto) = &mut self.ranks[rank as usize] else { return };
         let moved = proto.progress();
@@ -175,17 +175,24 @@ impl Job {
             proto.tick();
             proto.tidy();
         }
-        let closed = closing && proto.continue_closing();
         self.world().motion += u64::from(moved);
+        self.audit_call(rank);
+        if self.closing[rank as usize] {
+            self.try_to_close(rank);
+        }
+        if self.liar.is_some() && !prompt && self.chance(if moved { 30 } else { 2 }) {
+            self.forge(rank);
+        }
+    }
+
+    pub fn try_to_close(&mut self, rank: Peer) {
+        let closed = self.rank(rank).continue_closing();
         self.audit_call(rank);
         if closed {
             self.trace(|| format!("{rank} closes"));
             self.audit_close(rank);
             self.rank(rank).net.close();
             self.ranks[rank as usize] = None;
-        }
-        if self.liar.is_some() && !prompt && self.chance(if moved { 30 } else { 2 }) {
-            self.forge(rank);
         }
     }
 

@@ -41,7 +41,7 @@ fn mutate(random: &mut Rng, bytes: &mut Vec<u8>) {
 
 impl World {
     /// The frames that leave `rank` in place of this one.
-    pub(super) fn tamper(&mut self, rank: Peer, mut bytes: Vec<u8>) -> Vec<Vec<u8>> {
+    pub fn tamper(&mut self, rank: Peer, mut bytes: Vec<u8>) -> Vec<Vec<u8>> {
         if self.space.liar.is_some() {
             self.network.history.push(bytes.clone());
         }
@@ -68,7 +68,7 @@ impl World {
 
 impl Job {
     /// Sends `victim` well-formed frames from the liar, about one of the victim's real requests.
-    pub(super) fn forge(&mut self, victim: Peer) {
+    pub fn forge(&mut self, victim: Peer) {
         let Some(liar) = self.liar.filter(|&it| it != victim && self.ranks[it as usize].is_some())
         else {
             return;

@@ -4,6 +4,7 @@
 use std::collections::VecDeque;
 
 use super::world::Note;
+use crate::ErrorKind;
 use crate::memory::region::Region;
 use crate::proto::wire::Frame;
 use crate::proto::{ANY, Envelope, RequestId};
@@ -34,6 +35,9 @@ pub(super) struct Op {
     /// Whether it has left the queues unmatched, and so must fail.
     pub refused: bool,
     pub ended: bool,
+    /// The bytes that a receive reported, and the error that a request did.
+    pub received: u64,
+    pub error: Option<ErrorKind>,
 }
 
 impl Op {
@@ -54,6 +58,8 @@ impl Op {
             hollow: false,
             refused: false,
             ended: false,
+            received: 0,
+            error: None,
         }
     }
 

@@ -7,6 +7,7 @@ use std::os::fd::RawFd;
 use super::space::Use;
 use super::world::{Fate, Note, Shared, Sight, World};
 use crate::memory::region::Region;
+use crate::proto::transfer::TAG_BLOCK;
 use crate::proto::wire::Frame;
 use crate::transport::{
     ChunkTag, Event, Inbox, MAX_FRAME, Peer, Reach, Rest, Span, Token, Transport,
@@ -49,25 +50,25 @@ pub(super) struct Network {
 }
 
 impl Network {
-    pub(super) fn line(&mut self, rank: Peer, peer: Peer) -> &mut Line {
+    pub fn line(&mut self, rank: Peer, peer: Peer) -> &mut Line {
         &mut self.lines[rank as usize][peer as usize]
     }
 
-    pub(super) fn chunk_count(&self) -> usize {
+    pub fn chunk_count(&self) -> usize {
         self.chunks.len()
     }
 }
 
 impl World {
     /// Whether a death or a fault excuses failures between two ranks.
-    pub(super) fn is_broken(&mut self, one: Peer, other: Peer) -> bool {
+    pub fn is_broken(&mut self, one: Peer, other: Peer) -> bool {
         [(one, other), (other, one)].into_iter().any(|(rank, peer)| {
             self.fates[rank as usize] == Fate::Dead || self.network.line(rank, peer).faulty
         })
     }
 
     /// Has a chunk take its effect on memory, if it can.
-    pub(super) fn move_chunk(&mut self, at: usize) {
+    pub fn move_chunk(&mut self, at: usize) {
         let Chunk { rank, peer, tag, sending, len, memory, outcome: None, .. } =
             self.network.chunks[at]
         else {
@@ -115,7 +116,7 @@ impl World {
     }
 
     /// Drops what a dead rank had yet to send. Shared memory keeps what was written to it.
-    pub(super) fn unplug(&mut self, rank: Peer) {
+    pub fn unplug(&mut self, rank: Peer) {
         for peer in 0..self.plan.size() {
             let line = self.network.line(rank, peer);
             line.backlog.clear();
@@ -134,8 +135,10 @@ impl World {
         let region = Region::contiguous(span.address, span.len, None);
         let memory = self.space.begin(rank, &region, 0..span.len, !out);
         let (from, to) = if out { (rank, peer) } else { (peer, rank) };
+        let low_bits = |tag: ChunkTag| (tag.transfer, u64::from(tag.index) % TAG_BLOCK);
         let mut posted = self.network.chunks.iter().filter(|it| {
-            (it.rank, it.peer, it.tag, it.sending) == (to, from, tag, false) && it.outcome.is_none()
+            (it.rank, it.peer, low_bits(it.tag), it.sending) == (to, from, low_bits(tag), false)
+                && it.outcome.is_none()
         });
         let room = posted.next().map(|it| it.len);
         if !out {

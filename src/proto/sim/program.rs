@@ -36,7 +36,7 @@ pub(super) struct Intent {
 }
 
 impl Intent {
-    pub(super) fn draw_all(random: &mut Rng, plan: &Plan) -> Vec<Self> {
+    pub fn draw_all(random: &mut Rng, plan: &Plan) -> Vec<Self> {
         let mut intents = Vec::new();
         let (mut from, mut to) = (0, 1);
         for _ in 0..plan.messages {
@@ -84,7 +84,7 @@ fn draw_layout(random: &mut Rng, len: u64) -> Layout {
 
 impl Job {
     /// Makes the program's next call, or something untoward happens.
-    pub(super) fn call(&mut self) {
+    pub fn call(&mut self) {
         let (rank, plan) = (self.random.u32(..self.plan.size()), self.plan.clone());
         if self.chance(plan.faults.death) {
             self.kill(rank);
@@ -234,7 +234,7 @@ impl Job {
     }
 
     /// Has each rank receive what waits for it.
-    pub(super) fn receive_leftovers(&mut self) {
+    pub fn receive_leftovers(&mut self) {
         for rank in 0..self.plan.size() {
             let Some(proto) = self.ranks[rank as usize].as_ref().filter(|_| self.is_open(rank))
             else {
@@ -282,7 +282,7 @@ impl Job {
         }
     }
 
-    pub(super) fn make_one_ready(&mut self) {
+    pub fn make_one_ready(&mut self) {
         if let Some(at) = self.random.choice(0..self.unready.len()) {
             self.make_ready(at);
         }
@@ -310,7 +310,7 @@ impl Job {
         self.audit_call(rank);
     }
 
-    pub(super) fn shut_down(&mut self, rank: Peer) {
+    pub fn shut_down(&mut self, rank: Peer) {
         if !self.is_open(rank) {
             return;
         }
@@ -325,6 +325,6 @@ impl Job {
             }
         }
         self.rank(rank).begin_closing(hurried);
-        self.audit_call(rank);
+        self.try_to_close(rank);
     }
 }
