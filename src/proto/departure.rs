@@ -130,12 +130,10 @@ impl<N: Transport, M: Memory> Proto<N, M> {
         let involved = self.requests.open().filter(|(_, request)| request.envelope.peer == peer);
         for id in involved.map(|(id, _)| id).collect::<Vec<RequestId>>() {
             match self.requests.get_mut(id).map(|request| &mut request.state) {
-                Some(State::Moving(transfer)) => {
-                    // A sender that has heard of success only awaits its own completions.
-                    if !std::mem::replace(&mut transfer.peer_ended, true) {
-                        transfer.lent = false;
-                        self.fail(id, error.clone());
-                    }
+                // A sender that has heard of success only awaits its own completions.
+                Some(State::Moving(transfer)) if !transfer.peer_ended => {
+                    (transfer.peer_ended, transfer.lent) = (true, false);
+                    self.fail(id, error.clone());
                 }
                 Some(State::Matched(Arrival::Offer(_)) | State::Offered { .. }) => {
                     self.end(id, Err(error.clone()))

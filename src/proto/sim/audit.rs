@@ -14,8 +14,7 @@ use crate::{Error, ErrorKind, Result};
 
 impl Job {
     pub fn audit_call(&mut self, rank: Peer) {
-        let notes = std::mem::take(&mut self.world().notes);
-        for note in &notes {
+        for note in &self.handled_notes(rank) {
             self.trace(|| format!("{rank}   {note:?}"));
             self.audit_note(rank, note);
             if self.liar.is_none() {
@@ -30,6 +29,20 @@ impl Job {
             self.audit_end(op, outcome);
         }
         self.audit_slots();
+    }
+
+    /// What `rank` has sent, and what it has heard and acted on, since this was last called.
+    fn handled_notes(&mut self, rank: Peer) -> Vec<Note> {
+        let mut notes = std::mem::take(&mut self.unhandled[rank as usize]);
+        notes.append(&mut self.world().notes);
+        let left = self.rank(rank).inbox.as_ref().map_or(0, |inbox| inbox.events.len());
+        for _ in 0..left {
+            let last =
+                notes.iter().rposition(|it| matches!(it, Note::Heard { .. } | Note::Lost { .. }));
+            last.into_iter()
+                .for_each(|at| self.unhandled[rank as usize].insert(0, notes.remove(at)));
+        }
+        notes
     }
 
     fn audit_note(&mut self, rank: Peer, note: &Note) {
@@ -63,7 +76,7 @@ impl Job {
         }
     }
 
-    fn audit_end(&mut self, op: usize, outcome: Result<Delivery>) {
+    pub fn audit_end(&mut self, op: usize, outcome: Result<Delivery>) {
         let it = &mut self.model.ops[op];
         it.ended = true;
         match &outcome {

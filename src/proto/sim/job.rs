@@ -12,7 +12,7 @@ use super::network::Port;
 use super::plan::{Plan, weighted};
 use super::program::Intent;
 use super::space::{Block, Role, Space};
-use super::world::{Fate, Shared, Sights, World};
+use super::world::{Fate, Note, Shared, Sights, World};
 use crate::proto::{Proto, RECV_POOL, SEND_POOL, Setup, budget};
 use crate::transport::{Peer, Span, Transport};
 
@@ -33,6 +33,8 @@ pub(super) struct Job {
     pub intents: Vec<Intent>,
     /// The requests whose buffers have yet to become ready.
     pub unready: Vec<usize>,
+    /// By rank: what its transport has reported and a short cut has left in its inbox.
+    pub unhandled: [Vec<Note>; 4],
     pub liar: Option<Peer>,
     pub verbose: bool,
     turns: u64,
@@ -80,6 +82,7 @@ impl Job {
             model: Model::new(size),
             intents: Intent::draw_all(&mut random, &plan),
             unready: Vec::new(),
+            unhandled: Default::default(),
             turns: 0,
             plan,
             random,

@@ -77,6 +77,7 @@ fn honest_ranks_keep_every_promise() {
         "a failed ring",
         "a lagging settle",
         "a claimed message",
+        "a receive on the spot",
     ];
     let expected = every_frame_and_route()
         .chain(Path::ALL.iter().copied().map(Sight::Path))

@@ -181,7 +181,7 @@ impl Model {
 
     fn sent(&mut self, rank: Peer, peer: Peer, frame: Frame, payload: u64) {
         let (context, tag, len) = match frame {
-            Frame::Eager { context, tag } => (context, tag, Some(payload)),
+            Frame::Eager { context, tag, .. } => (context, tag, Some(payload)),
             Frame::Offer { context, tag, offer } => (context, tag, Some(offer.len)),
             Frame::Failed { context, tag } => (context, tag, None),
             _ => return,

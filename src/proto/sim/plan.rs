@@ -42,15 +42,18 @@ pub(super) struct Plan {
     pub line_capacity: usize,
     pub faults: Faults,
     /// Out of 1000: the buffers that are on a device, of those the exportable ones, and the buffers
-    /// that have a layout, that are not ready, and that are long.
+    /// that have a layout, that are not ready, that are long, and that are tiny.
     pub on_device: u32,
     pub exportable: u32,
     pub laid_out: u32,
     pub unready: u32,
     pub long: u32,
+    pub tiny: u32,
     pub wildcards: u32,
     pub tags: u32,
     pub messages: usize,
+    /// How far a call may move from its message's place in the program.
+    pub disorder: usize,
     /// Out of 1000: the messages that a rank sends to itself, and the receives that have no room.
     pub to_self: u32,
     pub roomless: u32,
@@ -117,6 +120,8 @@ impl Plan {
             laid_out: pick(random, &[0, 300, 900]),
             unready: pick(random, &[0, 200, 700]),
             long: pick(random, &[0, 100, 100, 600]),
+            tiny: 400,
+            disorder: 12,
             wildcards: pick(random, &[0, 100, 500]),
             tags: pick(random, &[1, 3, 1000, 1000]),
             messages: pick(random, &[4, 12, 12, 40]),
@@ -124,7 +129,18 @@ impl Plan {
             roomless: pick(random, &[0, 30, 30, 300]),
             weights: [1, 3, 2, 2, 1].map(|weight| weight * pick(random, &[1, 3, 3, 10])),
         };
-        if random.u8(..4) == 0 { plan.between_devices(random) } else { plan }
+        match random.u8(..12) {
+            0..=2 => plan.between_devices(random),
+            3 => plan.plain(),
+            _ => plan,
+        }
+    }
+
+    /// Favours the short cuts, which need plain buffers and a rank with nothing else to do.
+    fn plain(mut self) -> Self {
+        (self.on_device, self.laid_out, self.unready, self.long) = (0, 0, 0, 0);
+        (self.tiny, self.disorder) = (950, 0);
+        self
     }
 
     /// Favours the routes that need much to coincide: one node, and device memory at both ends.

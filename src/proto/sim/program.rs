@@ -12,8 +12,8 @@ use super::space::{Block, Life, Role, block_at, runs_of, scatter};
 use super::world::Sight;
 use crate::memory::region::Region;
 use crate::proto::route::RING_FROM;
-use crate::proto::{ANY, Envelope, Operand, RequestId};
-use crate::transport::Peer;
+use crate::proto::{ANY, Delivery, Envelope, Operand, RequestId};
+use crate::transport::{Peer, Span};
 use crate::{Layout, Result};
 
 /// The bytes left unused at each end of a buffer.
@@ -47,15 +47,15 @@ impl Intent {
             }
             let len = match random.u8(..10) {
                 _ if random.u32(..1000) < plan.long => random.u64(RING_FROM..RING_FROM * 3 / 2),
-                0 => pick(random, &[0, 0, 1, 4096, 8192, 8193, 32 << 10, (32 << 10) + 1]),
-                1..=4 => random.u64(..400),
+                _ if random.u32(..1000) < plan.tiny => random.u64(..400),
+                0 | 1 => pick(random, &[0, 0, 1, 4096, 8192, 8193, 32 << 10, (32 << 10) + 1]),
                 _ => random.u64(..20_000),
             };
             let (context, tag) = (random.u64(..CONTEXTS), random.u32(..plan.tags));
-            for (rank, peer, sending) in [(from, to, true), (to, from, false)] {
+            for (rank, peer, sending) in [(to, from, false), (from, to, true)] {
                 if random.u8(..20) > 0 {
                     let (envelope, spread) = (Envelope { context, peer, tag }, intents.len());
-                    let at = spread - random.usize(..=spread.min(12));
+                    let at = spread - random.usize(..=spread.min(plan.disorder));
                     intents.insert(at, Self { rank, envelope, len, sending });
                 }
             }
@@ -176,13 +176,30 @@ impl Job {
         }
         let room = self.room_for(len);
         let operand = self.buffer(rank, room, Role::Destination);
-        let op = self.model.add(Op::new(rank, pattern, false, Some(operand.region.clone())));
+        let Operand { ref region, ready } = operand;
+        let plain = ready && region.device.is_none() && region.layout.is_none() && self.chance(800);
+        let plain = plain.then(|| region.hull());
+        let delivery = plain.and_then(|into| self.receive_at_once(rank, pattern, into));
+        let op = self.model.add(Op::new(rank, pattern, false, Some(region.clone())));
         if self.liar.is_none() {
             self.model.post(op);
         }
-        let ready = operand.ready;
-        let id = self.rank(rank).recv(pattern, operand).unwrap();
+        if let Some(delivery) = delivery {
+            self.trace(|| format!("{rank} receives #{op} on the spot: {delivery:?}"));
+            self.world().sights.see(Sight::Other("a receive on the spot"));
+            self.audit_call(rank);
+            return self.audit_end(op, Ok(delivery));
+        }
+        let posted = plain.and_then(|into| self.rank(rank).post_at_once(pattern, into));
+        let id = posted.unwrap_or_else(|| self.rank(rank).recv(pattern, operand).unwrap());
         self.started(op, id, ready);
+    }
+
+    fn receive_at_once(&mut self, rank: Peer, pattern: Envelope, into: Span) -> Option<Delivery> {
+        let mut polls = 0..self.random.u8(..4);
+        // The model follows an inbox that holds only frames and the ends of peers.
+        let proto = Some(self.rank(rank)).filter(|proto| proto.wired == 0)?;
+        proto.recv_at_once(pattern, into, || polls.next().is_some())
     }
 
     fn check_probe(
