@@ -16,6 +16,7 @@ impl Comm {
     /// The operations of one call run at the same time, so list an exchange's send and receive
     /// together. If one fails, the streams are released all the same. Every later transfer on them
     /// then fails too, at both its ends, until [`synchronize`](Self::synchronize) has reported it.
+    /// A receive from a named rank that fails so still takes its message, whenever that comes.
     ///
     /// ```
     /// # let world = rankwire::init()?;

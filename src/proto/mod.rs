@@ -82,6 +82,8 @@ pub(crate) struct Proto<N, M> {
     links: Vec<Option<Box<Link>>>,
     requests: Requests,
     posted: Posted<RequestId>,
+    /// Why these posted receives have ended early. Each keeps its place, to fail its message.
+    forfeited: FxHashMap<RequestId, String>,
     unexpected: Unexpected<Arrival>,
     things: Things<Thing>,
     /// The two staging pools, then the ring of each device that has one.
@@ -114,6 +116,7 @@ impl<N: Transport, M: Memory> Proto<N, M> {
             budgets,
             requests: Requests::default(),
             posted: Posted::default(),
+            forfeited: FxHashMap::default(),
             unexpected: Unexpected::default(),
             things: Things::new(),
             pools: [SEND_POOL, RECV_POOL].into_iter().map(pool).collect(),
@@ -302,6 +305,11 @@ impl<N: Transport, M: Memory> Proto<N, M> {
     pub fn buffer_ready(&mut self, id: RequestId, outcome: Result<()>) {
         let Some(request) = self.requests.get_mut(id) else { return };
         if let Err(error) = outcome {
+            // Otherwise its sender would wait for ever, or be matched by a later receive.
+            if matches!(request.state, State::Posted(_)) && request.envelope.peer != ANY {
+                self.forfeited.insert(id, error.to_string());
+                return self.end(id, Err(error));
+            }
             return self.abandon(id, error);
         }
         request.ready = true;

@@ -68,7 +68,8 @@ impl<N: Transport, M: Memory> Proto<N, M> {
         into: Span,
         mut patient: impl FnMut() -> bool,
     ) -> Option<Delivery> {
-        if self.requests.open > 0 || !self.things.is_empty() || !self.would_post(pattern) {
+        let idle = self.requests.open == 0 && self.things.is_empty() && self.forfeited.is_empty();
+        if !idle || !self.would_post(pattern) {
             return None;
         }
         let mut inbox = self.inbox.take()?;

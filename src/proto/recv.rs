@@ -6,9 +6,9 @@ use super::route::{self, Choice, MIN_CHUNK};
 use super::transfer::peer_failed;
 use super::wire::{Frame, Loan, Offer, Route, Traits};
 use super::{ANY, Envelope, Operand, Proto, RequestId, Violation};
-use crate::Result;
 use crate::memory::region::{Memory, Region};
 use crate::transport::{Peer, Reach, Transport};
+use crate::{Error, Result};
 
 impl<N: Transport, M: Memory> Proto<N, M> {
     /// Starts a receive. One from any source needs [`listen`](Self::listen) first.
@@ -116,6 +116,15 @@ impl<N: Transport, M: Memory> Proto<N, M> {
 
     /// Gives a message to the receive that it matched, or else queues it.
     fn place(&mut self, matched: Option<RequestId>, envelope: Envelope, arrival: Arrival) {
+        if let Some(cause) = matched.and_then(|id| self.forfeited.remove(&id)) {
+            return match arrival {
+                Arrival::Eager(payload) => self.consume(envelope.peer, payload.len() as u64),
+                Arrival::Offer(Offer { send, .. }) => {
+                    self.explain(envelope.peer, Frame::End { request: send, failed: true }, &cause);
+                }
+                Arrival::Failed(_) => {}
+            };
+        }
         match matched.and_then(|id| Some((id, self.requests.get_mut(id)?))) {
             Some((id, request)) => {
                 (request.envelope, request.state) = (envelope, State::Matched(arrival));
@@ -137,6 +146,28 @@ impl<N: Transport, M: Memory> Proto<N, M> {
             }
         } else if let Some(arrival) = self.unexpected.get_if(envelope, named) {
             *arrival = Arrival::Failed(peer_failed(envelope.peer, cause));
+        } else {
+            self.fail_taker(envelope.peer, send, peer_failed(envelope.peer, cause));
+        }
+    }
+
+    /// Fails the receive that has taken the offer `send`. By the time that its accept arrives, the
+    /// sender has forgotten the cause.
+    #[cold]
+    fn fail_taker(&mut self, peer: Peer, send: u64, error: Error) {
+        let has_taken = |request: &Request| match &request.state {
+            _ if request.sending || request.envelope.peer != peer => false,
+            State::Claimed(Arrival::Offer(offer)) | State::Matched(Arrival::Offer(offer)) => {
+                offer.send == send
+            }
+            State::Moving(transfer) => transfer.remote == send,
+            _ => false,
+        };
+        let Some((id, _)) = self.requests.open().find(|(_, it)| has_taken(it)) else { return };
+        match self.requests.get_mut(id).map(|request| &mut request.state) {
+            Some(State::Claimed(arrival)) => *arrival = Arrival::Failed(error),
+            Some(State::Matched(_)) => self.end(id, Err(error)),
+            _ => self.fail(id, error),
         }
     }
 

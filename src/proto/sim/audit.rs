@@ -185,7 +185,7 @@ impl Job {
             (ErrorKind::PeerLeft, _) => {
                 let unserved = partner.is_none_or(|it| match it.sending {
                     true => it.withdrawn || self.is_spoiled(it),
-                    false => it.region.is_none(),
+                    false => it.region.is_none() || self.is_spoiled(it),
                 });
                 blamed && self.closing[peer as usize] && (unserved || broken())
             }

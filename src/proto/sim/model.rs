@@ -157,6 +157,13 @@ impl Model {
         posted.retain(|&it| it != op);
     }
 
+    /// Notes that a buffer has failed. A receive from one rank keeps its place in the queue.
+    pub fn forfeit(&mut self, op: usize) {
+        if self.ops[op].envelope.peer == ANY {
+            self.unpost(op);
+        }
+    }
+
     /// Notes that a send has failed, perhaps before its envelope left.
     pub fn give_up(&mut self, send: usize) {
         let Op { rank, envelope, .. } = self.ops[send];

@@ -318,7 +318,7 @@ impl Job {
         }
         self.trace(|| format!("{rank} finds #{op} ready, failing: {fails}"));
         if fails {
-            self.model.unpost(op);
+            self.model.forfeit(op);
             self.world().space.blocks[block].spoiled = !ended;
         } else if !ended {
             self.world().space.blocks[block].life = Life::Open;
