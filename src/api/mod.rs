@@ -9,6 +9,8 @@ pub mod device;
 mod enqueue;
 mod group;
 mod libfabric;
+#[cfg(doctest)]
+mod misuse;
 mod plain;
 mod probe;
 mod raw;

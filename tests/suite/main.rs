@@ -3,9 +3,20 @@
 //! A test that uses a device exists as `TOPIC::emulated::NAME` and, ignored, as `TOPIC::cuda::NAME`.
 //! On a machine with a GPU this binary needs nothing else: `suite --ignored cuda --test-threads 4`.
 
+mod bad_input;
+mod communicators;
+mod concurrency;
+mod failures;
+mod faults;
 mod foreign;
+mod layouts;
+mod matching;
 mod paths;
 mod pipeline;
+mod requests;
+mod resources;
 mod sharing;
+mod shutdown;
+mod soak;
 mod streams;
 mod support;

@@ -221,6 +221,7 @@ fn a_failure_poisons_the_stream_until_it_is_reported(backend: Backend) {
                     let mut healthy = r.on(backend.open().stream().unwrap()).source(Device, 100, 4);
                     let truncated = r.enqueue(|batch| batch.recv(short.all(), 1, 0)).unwrap();
                     let queued = r.enqueue(|batch| batch.send(buf.all(), 1, 1)).unwrap();
+                    r.enqueue(|batch| batch.recv(buf.all(), 1, 4)).unwrap();
                     assert!(!r.synchronize_until(in_millis(5)).unwrap());
                     let truncated = truncated.wait_until(in_millis(5)).unwrap_err();
                     r.barrier().unwrap();
@@ -243,6 +244,12 @@ fn a_failure_poisons_the_stream_until_it_is_reported(backend: Backend) {
                     fails(r.recv(buf.all(), 0, 2), ErrorKind::PeerFailed, &["rank 0"]);
                     r.recv(sink.all(), 0, 3).unwrap();
                     sink.check(4);
+                    // Its receive failed before it was sent.
+                    fails(
+                        r.ssend(source.all(), 0, 4),
+                        ErrorKind::PeerFailed,
+                        &["earlier transfer"],
+                    );
                 }
                 r.synchronize().unwrap();
                 r.pass(0, lane, 5);

@@ -10,13 +10,6 @@ mod slices;
 
 on_each_device!(raw_pointers_of_every_kind);
 
-/// # Safety
-/// `buf` outlives every request that is given the result.
-unsafe fn raw(buf: &mut Buf) -> RawBuffer {
-    // SAFETY: the caller's promise.
-    unsafe { RawBuffer::new(buf.address() as _, buf.len()) }.unwrap()
-}
-
 fn raw_pointers_of_every_kind(backend: Backend) {
     backend.job(2).run(|r| {
         let (me, peer) = (r.rank() as u64, r.peer() as u64);
@@ -25,7 +18,7 @@ fn raw_pointers_of_every_kind(backend: Backend) {
                 r.case(format!("{len} bytes of {memory:?}"));
                 let (mut source, mut sink) = (r.source(memory, len, me), r.sink(memory, len));
                 // SAFETY: the buffers outlive the call below.
-                let (from, to) = unsafe { (raw(&mut source), raw(&mut sink)) };
+                let (from, to) = unsafe { (source.raw(), sink.raw()) };
                 assert_eq!(from.is_on_device(), memory.is_on_device());
                 let from = from.already_synchronized();
                 let status = r.sendrecv(from, r.peer(), 0, to, r.peer(), 0).unwrap();
@@ -39,7 +32,7 @@ fn raw_pointers_of_every_kind(backend: Backend) {
         let values = r.source(Memory::Device, MIB, me);
         add_later(&mut source, &values, 0, millis(100));
         // SAFETY: the buffers and their stream outlive the call below.
-        let from = unsafe { raw(&mut source).on_stream(r.stream().handle()) };
+        let from = unsafe { source.raw().on_stream(r.stream().handle()) };
         r.sendrecv(from, r.peer(), 0, sink.all(), r.peer(), 0).unwrap();
         sink.check(peer);
 

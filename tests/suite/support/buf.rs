@@ -1,7 +1,7 @@
 //! A buffer in any kind of memory, with guard bytes on both sides.
 
 use rankwire::device::{DeviceBuffer, Placement, Stream};
-use rankwire::{Layout, Partition, ViewMut};
+use rankwire::{Layout, Partition, RawBuffer, ViewMut};
 
 use super::MIB;
 use super::pattern::{assert_same, fill};
@@ -111,6 +111,13 @@ impl Buf {
             }
     }
 
+    /// # Safety
+    /// `self` is neither used nor dropped until every request that is given the result has ended.
+    pub unsafe fn raw(&mut self) -> RawBuffer {
+        // SAFETY: the caller's promise.
+        unsafe { RawBuffer::new(self.address() as _, self.len) }.unwrap()
+    }
+
     /// The stream of a device buffer, and where a kernel finds the bytes.
     pub fn for_kernel(&self) -> (&Stream, u64) {
         let Store::Device(buffer) = &self.store else { panic!("a kernel cannot use host memory") };
@@ -129,10 +136,18 @@ impl Buf {
     }
 
     pub fn clear(&mut self) {
-        let window = vec![BLANK; self.len.min(WINDOW)];
-        for at in (0..self.len).step_by(WINDOW) {
-            self.put(GUARD + at, &window[..WINDOW.min(self.len - at)]);
+        self.clear_first(self.len);
+    }
+
+    pub fn clear_first(&mut self, len: usize) {
+        let window = vec![BLANK; len.min(WINDOW)];
+        for at in (0..len).step_by(WINDOW) {
+            self.put(GUARD + at, &window[..WINDOW.min(len - at)]);
         }
+    }
+
+    pub fn read_first(&self, len: usize) -> Vec<u8> {
+        self.get(GUARD, &mut vec![0; len]).to_vec()
     }
 
     /// Checks that the buffer is the message `seed`.

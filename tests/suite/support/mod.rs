@@ -6,6 +6,7 @@ pub mod kernel;
 mod pattern;
 pub mod process;
 mod rank;
+mod shape;
 
 use std::fmt::Debug;
 use std::time::{Duration, Instant};
@@ -15,8 +16,9 @@ use rankwire::{Error, ErrorKind};
 pub use self::buf::{BLANK, Buf, Memory};
 pub(crate) use self::job::on_each_device;
 pub use self::job::{Backend, FAULT, Plan, case, job};
-pub use self::pattern::{assert_pattern, assert_same, pattern};
+pub use self::pattern::{assert_pattern, assert_same, fill, pattern};
 pub use self::rank::{EAGER, Lane, Link, RING, Rank};
+pub use self::shape::Shape;
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;

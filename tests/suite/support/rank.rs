@@ -155,6 +155,11 @@ impl Rank {
         self.stream.get_or_init(|| self.backend.open().stream().unwrap())
     }
 
+    /// The same rank, in a communicator of `ranks`.
+    pub fn among(&self, ranks: impl IntoIterator<Item = usize>) -> Self {
+        Self { world: self.subset(ranks).unwrap(), ..self.clone() }
+    }
+
     /// The same rank, with its buffers on `stream`.
     pub fn on(&self, stream: Stream) -> Self {
         Self { stream: Arc::new(stream.into()), ..self.clone() }

@@ -1,0 +1,138 @@
+//! Leaving the job: in good order, with leftovers, and by a panic.
+
+use rankwire::{ErrorKind, Source};
+
+use crate::support::*;
+
+#[test]
+fn leftovers_are_reported_at_both_ends() {
+    job(2).run(|r| {
+        for link in Link::HOST {
+            let world = r.form(link, |config| config).world;
+            if r.rank() == 0 {
+                world.send("never received", 1, 7).unwrap();
+                drop(world.isend(vec![0u8; MIB], 1, 8));
+                world.barrier().unwrap();
+                fails(world.shutdown(), ErrorKind::Leftovers, &["1 message(s) unsent", "rank 1"]);
+            } else {
+                world.barrier().unwrap();
+                fails(world.shutdown(), ErrorKind::Leftovers, &["unreceived", "rank 0"]);
+            }
+        }
+    });
+}
+
+#[test]
+fn dropping_the_last_communicator_warns_of_leftovers() {
+    job(1).launch(|| rankwire::init().unwrap().send("lost", 0, 3).unwrap()).expect_output("tag 3");
+}
+
+#[test]
+fn shutdown_delivers_what_was_sent() {
+    job(2).run(|r| {
+        for link in Link::HOST {
+            let world = r.form(link, |config| config).world;
+            let lens = [8, 3 * MIB, 0, 5000].repeat(50).into_iter().take(60).zip(0..);
+            if r.rank() == 0 {
+                lens.for_each(|(len, seed)| drop(world.isend(pattern(seed, len), 1, 0)));
+            } else {
+                std::thread::sleep(millis(100));
+                for (len, seed) in lens {
+                    let bytes = world.mprobe(0, 0).unwrap().recv_vec().unwrap();
+                    assert_same(&bytes, &pattern(seed, len), 0, "the message");
+                }
+            }
+            world.shutdown().unwrap();
+        }
+    });
+}
+
+#[test]
+fn waiting_for_a_rank_that_has_left_is_an_error() {
+    job(2).run(|r| {
+        for (link, met) in pairs(&[0, 1]).map(|(link, met)| (Link::HOST[link], met == 1)) {
+            let world = r.form(link, |config| config).world;
+            case(format!("{link:?}, with traffic before: {met}"));
+            if met {
+                world.barrier().unwrap();
+            }
+            if r.rank() == 0 {
+                world.shutdown().unwrap();
+                continue;
+            }
+            let left = |result: rankwire::Result<()>| {
+                assert_eq!(fails(result, ErrorKind::PeerLeft, &["rank 0"]).peer(), Some(0));
+            };
+            left(world.recv(&mut [0u8; 8], 0, 0).map(drop));
+            left(world.recv(&mut [0u8; 8], Source::Any, 0).map(drop));
+            left(world.probe(0, 0).map(drop));
+            left(world.send("small", 0, 0));
+            left(world.send(vec![0u8; MIB], 0, 0));
+            left(world.barrier());
+            world.shutdown().unwrap();
+        }
+    });
+}
+
+#[test]
+fn calls_after_shutdown_are_errors() {
+    job(2).run(|r| {
+        for link in Link::HOST {
+            let world = r.form(link, |config| config).world;
+            let (other, mut device) = (world.dup(), r.sink(Memory::Device, 8));
+            let pending = other.irecv(vec![1u8; 8], r.rank(), 0);
+            world.send("reserved", r.rank(), 1).unwrap();
+            let reserved = world.mprobe(r.rank(), 1).unwrap();
+            std::thread::scope(|threads| {
+                let blocked = threads.spawn(|| other.probe(r.rank(), 0));
+                std::thread::sleep(millis(20));
+                drop(world.shutdown());
+                fails(blocked.join().unwrap(), ErrorKind::ShutDown, &[]);
+            });
+            let done = pending.wait();
+            assert_eq!(done.buf, [1; 8]);
+            fails(done.result, ErrorKind::ShutDown, &[]);
+            fails(reserved.recv_vec::<u8>(), ErrorKind::ShutDown, &[]);
+            fails(other.send("", r.peer(), 0), ErrorKind::ShutDown, &[]);
+            fails(other.recv(device.all(), Source::Any, 0), ErrorKind::ShutDown, &[]);
+            fails(other.enqueue(|it| it.send(device.all(), 0, 0)), ErrorKind::ShutDown, &[]);
+            fails(other.barrier(), ErrorKind::ShutDown, &[]);
+            other.shutdown().unwrap();
+        }
+    });
+}
+
+#[test]
+fn shutdown_releases_a_parked_stream() {
+    job(2).run(|r| {
+        let (world, mut sink) =
+            (r.form(Link::Shm, |config| config).world, r.sink(Memory::Device, MIB));
+        world.enqueue(|batch| batch.recv(sink.all(), r.rank(), 0)).unwrap();
+        fails(world.shutdown(), ErrorKind::Leftovers, &["stream-ordered"]);
+        sink.check_first(0, 0);
+    });
+}
+
+#[test]
+fn a_panic_with_requests_pending_fails_the_job_and_shows() {
+    for transport in ["auto", "ofi"] {
+        let plan = job(2).env("RANKWIRE_TRANSPORT", transport).with(|job| job.expect_failure());
+        let finished = plan.run(|r| {
+            let (mut bytes, mut device) = (vec![0u8; MIB], r.sink(Memory::Device, MIB));
+            let _owned =
+                (r.irecv(vec![0u8; MIB], r.peer(), 1), r.isend(vec![0u8; MIB], r.peer(), 2));
+            r.scope(|s| {
+                s.irecv(&mut bytes, r.peer(), 3);
+                s.isend(device.all(), r.peer(), 4);
+                r.barrier()?;
+                assert_eq!(r.rank(), 0, "the program's own mistake");
+                Ok(())
+            })
+            .unwrap();
+        });
+        finished.expect_output("the program's own mistake").inspect(|outcome| {
+            assert_eq!(outcome.code(), 101);
+            assert!(outcome.failure().unwrap().contains("rank 1"), "{:?}", outcome.failure());
+        });
+    }
+}
