@@ -269,7 +269,9 @@ impl State {
         if self.stopped {
             return false;
         }
+        self.proto.net.cork(true);
         let moved = (self.streams.is_waiting() && self.poll_readiness()) | self.proto.progress();
+        self.proto.net.cork(false);
         // Shutdown also waits for what makes no news, such as the last frame leaving.
         self.proto.news += u64::from(self.closed && self.proto.is_closing_due());
         if moved {

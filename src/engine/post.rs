@@ -154,16 +154,21 @@ impl State {
             site.filter(|site| !site.host).map(|site| self.attach(&site.device)).transpose()?;
         let operand = Operand { region: Region { base, len, layout, device }, ready };
         let id = match action {
-            Action::Send(envelope) => self.proto.send(envelope, operand, false)?,
-            Action::SyncSend(envelope) => self.proto.send(envelope, operand, true)?,
-            Action::Recv(pattern) => self.proto.recv(pattern, operand)?,
+            Action::Send(envelope) => self.proto.send(envelope, operand, false),
+            Action::SyncSend(envelope) => self.proto.send(envelope, operand, true),
+            Action::Recv(pattern) => {
+                // An accept and its first grants leave together.
+                self.proto.net.cork(true);
+                self.proto.recv(pattern, operand)
+            }
             Action::RecvClaimed(id) => {
                 self.proto.recv_claimed(id, operand);
-                id
+                Ok(id)
             }
         };
         self.proto.start_things();
-        Ok(id)
+        self.proto.net.cork(false);
+        id
     }
 
     pub(super) fn attach(&mut self, device: &Device) -> Result<DeviceIndex> {

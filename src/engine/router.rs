@@ -2,10 +2,12 @@
 
 use std::os::fd::RawFd;
 
+use crate::transport::bundle::Bundler;
+use crate::transport::ofi::Ofi;
 use crate::transport::shm::Shm;
 use crate::transport::{ChunkTag, Event, Inbox, Peer, Reach, Rest, Span, Token, Transport};
 
-pub(super) type Network = Box<dyn Transport + Send>;
+pub(super) type Network = Box<Bundler<Ofi>>;
 
 pub(crate) struct Router {
     rank: Peer,
@@ -24,6 +26,14 @@ impl Router {
         network: Option<Network>,
     ) -> Self {
         Self { rank, staging, to_self: Inbox::default(), shm, network }
+    }
+
+    /// While corked, small frames for the network wait to leave together.
+    #[inline(always)]
+    pub fn cork(&mut self, corked: bool) {
+        if let Some(network) = &mut self.network {
+            network.cork(corked);
+        }
     }
 
     /// `None` for this rank itself.

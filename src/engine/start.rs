@@ -10,12 +10,13 @@ use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::router::{Network, Router};
+use super::router::Router;
 use crate::boot::{self, Exchange, MAX_RANKS};
 use crate::config::Settings;
 use crate::memory::host::Pages;
 use crate::memory::memories::Memories;
 use crate::proto::{self, Proto, Setup};
+use crate::transport::bundle::Bundler;
 use crate::transport::ofi::{Ofi, OfiOptions};
 use crate::transport::shm::{Doorbell, Name, Neighbour, Plan, Segment, Shm};
 use crate::transport::{Peer, Secret, Span, WIRE_VERSION};
@@ -282,7 +283,7 @@ pub(super) fn start(settings: Result<Settings>, exchange: &mut dyn Exchange) -> 
 
     let Opened { backing, all_staging, shm, ofi } = opened;
     let (rank, staging, settings) = (rank as Peer, backing.staging, Arc::new(settings));
-    let router = Router::new(rank, staging[0], shm, ofi.map(|ofi| Box::new(ofi) as Network));
+    let router = Router::new(rank, staging[0], shm, ofi.map(|ofi| Box::new(Bundler::new(ofi))));
     let setup = Setup {
         rank,
         budgets: cards.iter().map(|card| card.budget).collect(),

@@ -4,6 +4,7 @@
 //! large, move straight between spans of memory, and complete in any order; only a transport that
 //! reaches its peers over a network carries them.
 
+pub(crate) mod bundle;
 #[cfg(test)]
 mod contract;
 pub(crate) mod ofi;
