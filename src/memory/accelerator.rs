@@ -204,6 +204,12 @@ pub(crate) trait Accelerator: Send + Sync {
     /// Marks the end of the work now queued on `stream`.
     fn mark(&self, stream: StreamId) -> Result<Mark>;
 
+    /// Like [`mark`](Self::mark), for work that someone waits on alone: its passing may be seen
+    /// sooner, at some cost to the work queued after it.
+    fn mark_promptly(&self, stream: StreamId) -> Result<Mark> {
+        self.mark(stream)
+    }
+
     /// Whether the work before `mark` has finished. After an error it touches no memory any more.
     fn has_passed(&self, mark: &Mark) -> Result<bool>;
 

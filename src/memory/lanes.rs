@@ -6,6 +6,9 @@ use super::accelerator::{Device, End, Mark, StreamId};
 use crate::transport::Token;
 use crate::{Error, Result};
 
+/// A lone copy this short is waited for, not queued behind.
+const PROMPT_UP_TO: u64 = 32 << 10;
+
 /// Each direction has its own stream, because the hardware runs them side by side.
 #[derive(Clone, Copy)]
 pub(super) enum Lane {
@@ -55,9 +58,14 @@ impl Lanes {
     }
 
     /// Has `token` reported, with `queued` or a later error, once the lane's present work is over.
-    pub fn report(&mut self, lane: Lane, token: Token, queued: Result<()>) {
+    /// `len` is the length of the latest copy.
+    pub fn report(&mut self, lane: Lane, token: Token, queued: Result<()>, len: u64) {
         let queue = &mut self.queues[lane as usize];
-        match self.device.mark(queue.stream) {
+        let mark = match len <= PROMPT_UP_TO && queue.pending.is_empty() {
+            true => self.device.mark_promptly(queue.stream),
+            false => self.device.mark(queue.stream),
+        };
+        match mark {
             Ok(mark) => queue.pending.push_back((mark, Some(token), queued)),
             Err(error) => {
                 // Whatever this returns, nothing runs on the stream afterwards.

@@ -29,8 +29,9 @@ pub(crate) fn budget(unexpected_size: u64, ranks: usize) -> u64 {
 pub(super) struct Link {
     pub reach: Reach,
     pub eager_path: Path,
-    /// The highest cost of one eager message to this peer.
+    /// The highest cost of one eager message to this peer, from the host and from a device.
     pub eager_cost_limit: u64,
+    pub device_cost_limit: u64,
     /// What this rank may still spend.
     pub credit: u64,
     /// What the peer has spent and not got back, and how much of that is consumed.
@@ -69,8 +70,13 @@ impl<N: Transport, M: Memory> Proto<N, M> {
     fn open_link(&mut self, peer: Peer) {
         let reach = self.net.reach(peer);
         let network = matches!(reach, Reach::Network { .. });
-        let limit = self.settings.eager_limit(network).unwrap_or(route::eager_limit(network));
         let credit = self.budgets[peer as usize];
+        // Up to a quarter of the budget may be consumed and not yet returned.
+        let [eager_cost_limit, device_cost_limit] = [false, true].map(|device| {
+            let limit =
+                self.settings.eager_limit(network).unwrap_or(route::eager_limit(network, device));
+            (limit.min(MAX_PAYLOAD as u64) + ENTRY_COST).min(credit / 2)
+        });
         self.net.watch(peer);
         self.links[peer as usize] = Some(Box::new(Link {
             reach,
@@ -79,8 +85,8 @@ impl<N: Transport, M: Memory> Proto<N, M> {
                 true => Path::OfiEager,
                 false => Path::ShmEager,
             },
-            // Up to a quarter of the budget may be consumed and not yet returned.
-            eager_cost_limit: (limit.min(MAX_PAYLOAD as u64) + ENTRY_COST).min(credit / 2),
+            eager_cost_limit,
+            device_cost_limit,
             credit,
             debt: 0,
             consumed: 0,

@@ -21,8 +21,12 @@ pub(super) const RING_FROM: u64 = 64 * KIB;
 /// What a host sender keeps in flight to one peer. More would only push the chunks out of the cache.
 pub(super) const HOST_WINDOW: u64 = 2 * MIB;
 
-pub(super) fn eager_limit(network: bool) -> u64 {
-    if network { 32 * KIB } else { 8 * KIB }
+pub(super) fn eager_limit(network: bool, device: bool) -> u64 {
+    match (network, device) {
+        (true, _) => 32 * KIB,
+        (false, false) => 16 * KIB,
+        (false, true) => 8 * KIB,
+    }
 }
 
 /// Whether the network can use `region` in place.
@@ -32,20 +36,23 @@ pub(super) fn is_unstaged(reach: Reach, region: &Region) -> bool {
         && region.layout.is_none()
 }
 
-/// Cuts a message into about `parts`, within bounds.
-fn cut(len: u64, parts: u64, least: u64, most: u64) -> u64 {
-    len.div_ceil(parts).next_power_of_two().clamp(least, most)
+/// Each chunk has a fixed cost, and the first and the last overlap with nothing. The size that
+/// balances the two is the geometric mean of the length and a `grain` that the path sets.
+fn balanced(len: u64, grain: u64, most: u64) -> u64 {
+    (1 << (len.max(1).ilog2() + grain.ilog2()).div_ceil(2)).clamp(grain, most)
 }
 
-fn default_chunk(path: Path, device_ends: usize, rails: u64, len: u64) -> u64 {
-    match (path, device_ends) {
-        (Path::CudaRing, _) => 32 * MIB,
-        (Path::OfiDirect, _) if rails == 1 => 8 * MIB,
-        (Path::OfiDirect | Path::OfiPipeline, _) => cut(len, 2 * rails.max(2), 128 * KIB, MIB),
-        (_, 0) => cut(len, 8, 16 * KIB, 256 * KIB),
-        (_, 1) => cut(len, 8, 128 * KIB, 512 * KIB),
-        _ => cut(len, 4, MIB, 4 * MIB),
-    }
+/// A message that is not `alone` overlaps with the others, and gains less from being cut.
+fn default_chunk(path: Path, device_ends: usize, rails: u64, len: u64, alone: bool) -> u64 {
+    let (grain, most, among_others) = match (path, device_ends) {
+        (Path::CudaRing, _) => return 32 * MIB,
+        (Path::OfiDirect, _) if rails == 1 => return 8 * MIB,
+        (Path::OfiDirect | Path::OfiPipeline, _) => (64 * KIB, 2 * MIB, (len / 8).max(MIB)),
+        (_, 0) => (8 * KIB, 256 * KIB, 256 * KIB),
+        (_, 1) => (64 * KIB, 512 * KIB, 512 * KIB),
+        _ => (256 * KIB, 8 * MIB, 4 * MIB),
+    };
+    balanced(len, grain, most).max(if alone { 0 } else { among_others.min(most) })
 }
 
 pub(super) struct Choice {
@@ -143,7 +150,8 @@ impl<N: Transport, M: Memory> Proto<N, M> {
         let theirs =
             Some(offer.wish.into()).filter(|&wish| wish > 0 && path == self.staged_path(peer));
         let wish = self.settings.chunk_size(path, device_ends > 0, len).or(theirs);
-        let chunk = wish.unwrap_or_else(|| default_chunk(path, device_ends, rails, len));
+        let chunk = wish
+            .unwrap_or_else(|| default_chunk(path, device_ends, rails, len, self.transfers == 0));
         chunk.min(most.min(MAX_CHUNK) / MIN_CHUNK * MIN_CHUNK).max(MIN_CHUNK)
     }
 

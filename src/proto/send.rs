@@ -39,7 +39,10 @@ impl<N: Transport, M: Memory> Proto<N, M> {
     ) -> Result<RequestId> {
         let Operand { region, ready } = operand;
         let (peer, len, cost) = (envelope.peer, region.len, region.len + ENTRY_COST);
-        let small = ready && !synchronous && cost <= self.link(peer).eager_cost_limit;
+        let link = self.link(peer);
+        let limit =
+            if region.device.is_some() { link.device_cost_limit } else { link.eager_cost_limit };
+        let small = ready && !synchronous && cost <= limit;
         if small && cost > self.link(peer).credit {
             // Credit may be waiting to be read.
             self.progress();

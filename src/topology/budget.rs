@@ -7,7 +7,7 @@ use rustix::process::{Pid, getppid};
 use super::place::allowed_cpus;
 use super::sysfs::Sysfs;
 
-const MAX_DEFAULT_RAILS: usize = 4;
+const MAX_DEFAULT_RAILS: usize = 8;
 const SHELLS: [&str; 7] = ["sh", "ash", "bash", "dash", "ksh", "tcsh", "zsh"];
 
 /// The rails for a rank that shares its host with `ranks_on_host - 1` others.
@@ -46,14 +46,14 @@ mod tests {
 
     #[test]
     fn one_cpu_is_left_for_the_caller() {
-        assert_eq!([1, 2, 3, 4, 5, 64].map(|cpus| rails(cpus, cpus, None, 1)), [1, 1, 2, 3, 4, 4]);
+        assert_eq!([1, 2, 3, 4, 5, 64].map(|cpus| rails(cpus, cpus, None, 1)), [1, 1, 2, 3, 4, 8]);
     }
 
     #[test]
     fn unbound_ranks_share_their_cpus_and_bound_ranks_do_not() {
         assert_eq!(rails(8, 8, None, 2), 3);
         assert_eq!(rails(8, 8, None, 128), 1);
-        assert_eq!(rails(8, 16, None, 2), 4);
+        assert_eq!(rails(8, 16, None, 2), 7);
         assert_eq!(rails(1, 64, None, 2), 1);
         // Four ranks on each of two NUMA nodes.
         assert_eq!(rails(16, 32, None, 8), 3);

@@ -16,12 +16,12 @@ use super::timing::quantile;
 const CHUNK: usize = 1 << 20;
 const RING: usize = 32 * CHUNK;
 
-/// As many as `RANKWIRE_RAILS`; by default one for each CPU but the caller's, up to four.
+/// As many as `RANKWIRE_RAILS`; by default one for each CPU but the caller's, up to eight.
 pub fn streams() -> usize {
     let settings = Config::new().settings().unwrap_or_default();
     let rails = settings.iter().find(|setting| setting.name == "RANKWIRE_RAILS");
     let spare = thread::available_parallelism().map_or(0, |cpus| cpus.get() - 1);
-    rails.and_then(|rails| rails.value.parse().ok()).unwrap_or(spare.clamp(1, 4))
+    rails.and_then(|rails| rails.value.parse().ok()).unwrap_or(spare.clamp(1, 8))
 }
 
 /// The CPUs that this rank may run on.

@@ -150,7 +150,7 @@ impl Rig<'_> {
         let start = Instant::now();
         for run in 1..=MAX_RUNS {
             if self.first.leads() {
-                say(&format!("{}: {what}, run {run} of {} settings", self.path, candidates.len()));
+                say(&format!("{}: {what}, {} settings, run {run}", self.path, candidates.len()));
             }
             for Candidate { setting, speeds } in &mut *candidates {
                 let world = self.world(setting)?;

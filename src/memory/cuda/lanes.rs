@@ -63,10 +63,6 @@ pub(super) struct Lane<'a> {
 }
 
 impl Lane<'_> {
-    pub fn is_urgent(&self) -> bool {
-        self.urgent.is_some()
-    }
-
     pub fn is_spare(&self) -> bool {
         self.index == SPARE
     }

@@ -16,7 +16,11 @@ use std::sync::{Mutex, OnceLock};
 
 use cudarc::driver::sys::CUdevice;
 
-pub(crate) use self::devices::{count, from_context, identities, open};
+#[cfg(test)]
+pub(crate) use self::devices::count;
+#[cfg(any(test, feature = "cudarc-0-19"))]
+pub(crate) use self::devices::from_context;
+pub(crate) use self::devices::{identities, open};
 use self::driver::{Context, call, finished, raw};
 use self::ipc::Exports;
 use self::lanes::Lanes;
@@ -148,9 +152,11 @@ impl Accelerator for Cuda {
     }
 
     fn mark(&self, stream: StreamId) -> Result<Mark> {
-        let lane = self.lanes.enter(stream)?;
-        // A caller's stream is often idle, and then an event alone is quicker.
-        self.signals.mark(&lane, lane.is_urgent())
+        self.signals.mark(&self.lanes.enter(stream)?, false)
+    }
+
+    fn mark_promptly(&self, stream: StreamId) -> Result<Mark> {
+        self.signals.mark(&self.lanes.enter(stream)?, true)
     }
 
     fn has_passed(&self, mark: &Mark) -> Result<bool> {
