@@ -8,8 +8,7 @@ use crate::error::{Failure, Result, fail};
 
 #[cold]
 fn null(name: &str) -> Failure {
-    let class = if name == "request" { MPI_ERR_REQUEST } else { MPI_ERR_ARG };
-    Failure::new(class, format!("`{name}` is a null pointer"))
+    Failure::new(MPI_ERR_ARG, format!("`{name}` is a null pointer"))
 }
 
 /// # Safety

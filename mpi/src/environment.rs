@@ -11,7 +11,7 @@ use crate::abi::*;
 use crate::arguments::{Array, Integer};
 use crate::comm::Communicator;
 use crate::error::{Failure, Result, fail};
-use crate::table::{assume_serial_calls, lock};
+use crate::table::{Shared, assume_serial_calls, lock};
 use crate::{attribute, info, p2p};
 
 /// What `MPI_Init` makes.
@@ -86,7 +86,7 @@ pub fn finalize() -> Result {
     attribute::delete_all(&job.myself)?;
     attribute::delete_all(&job.world)?;
     // Until every rank is here, one may still probe for, or cancel, a message from this one.
-    job.world.public.barrier()?;
+    let met = job.world.public.barrier();
     p2p::request::finish_freed();
     p2p::buffered::forget_sends();
     let ended = job.world.public.clone().shutdown();
@@ -94,7 +94,7 @@ pub fn finalize() -> Result {
     if let Err(leftovers) = ended {
         say(&format!("warning: {leftovers}"));
     }
-    Ok(())
+    met.map_err(|error| Failure::from(error).on(&Shared::Predefined(&job.world)))
 }
 
 fn say(message: &str) {
