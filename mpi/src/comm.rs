@@ -50,7 +50,7 @@ impl Communicator {
         Self { handle: handle.into(), name: Mutex::new(name.into()), ..Self::new(comm, None) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn of(handle: CommHandle) -> Result<CommRef> {
         let job = job()?;
         match handle {

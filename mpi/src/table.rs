@@ -83,16 +83,17 @@ impl<H: Handle, T> Slots<H, T> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, value: T) -> Result<H> {
         self.reserve()?;
         let index = self.vacant.pop().expect("one was reserved");
         let (bits, place) = &mut self.entries[index as usize];
-        *place = Some(value);
+        // The place is empty. Not dropping it lets the value be built there.
+        std::mem::forget(place.replace(value));
         Ok(H::from_bits(*bits))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&mut self, handle: H) -> Result<&mut T> {
         match self.entries.get_mut(handle.bits() & INDEX) {
             Some((bits, Some(value))) if *bits == handle.bits() => Ok(value),
@@ -100,7 +101,7 @@ impl<H: Handle, T> Slots<H, T> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, handle: H) -> Result<T> {
         self.get(handle)?;
         let index = handle.bits() & INDEX;
@@ -135,14 +136,14 @@ impl<H: Handle, T> Table<H, T> {
     }
 
     /// `action` may not use this table again, nor call the program.
-    #[inline]
+    #[inline(always)]
     pub fn with<R>(&self, action: impl FnOnce(&mut Slots<H, T>) -> R) -> R {
         let _held = (self.always_locked || calls_are_concurrent()).then(|| lock(&self.lock));
         // SAFETY: no other thread is here, and `action` does not come back.
         action(unsafe { &mut *self.slots.get() })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn insert(&self, value: T) -> Result<H> {
         self.with(|slots| slots.insert(value))
     }

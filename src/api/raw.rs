@@ -19,6 +19,31 @@ use crate::{Error, ErrorKind, Layout, Result};
 #[derive(Clone)]
 pub struct RawBuffer(Storage);
 
+#[inline(always)]
+fn is_possible(address: u64, len: u64) -> bool {
+    address != 0 && address.checked_add(len).is_some_and(|end| end <= isize::MAX as u64)
+}
+
+/// Asks the back ends about the first `asked` bytes of `hull`.
+fn locate(hull: Span, asked: u64) -> Result<Option<Site>> {
+    let Span { address, len } = hull;
+    if len == 0 {
+        return Ok(None);
+    }
+    if !is_possible(address, len) {
+        let problem = format!("{len} bytes at address {address:#x} cannot be a buffer");
+        return Err(Error::new(ErrorKind::InvalidBuffer, problem));
+    }
+    let span = Span { address, len: asked };
+    let found =
+        emulated::locate(span)?.map_or_else(|| cuda::locate(span), |found| Ok(Some(found)))?;
+    Ok(found.map(|Located { device, host_accessible }| Site {
+        device,
+        stream: (!host_accessible).then_some(StreamId(0)),
+        host: host_accessible,
+    }))
+}
+
 impl RawBuffer {
     /// The `bytes` bytes at `pointer`, in host or device memory.
     ///
@@ -30,9 +55,12 @@ impl RawBuffer {
     /// # Errors
     /// [`InvalidBuffer`](ErrorKind::InvalidBuffer) for a null pointer, or a range that is seen to
     /// leave its device allocation.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn new(pointer: *const c_void, bytes: usize) -> Result<Self> {
-        Self::locate(Storage { base: pointer as u64, len: bytes as u64, layout: None, site: None })
+        let (base, len) = (pointer as u64, bytes as u64);
+        let on_host = cuda::surely_absent() && emulated::surely_absent() && is_possible(base, len);
+        let site = if on_host { None } else { locate(Span { address: base, len }, len)? };
+        Ok(Self(Storage { base, len, layout: None, site }))
     }
 
     /// The bytes that `layout` picks relative to `base`, which may be null if its offsets are
@@ -44,41 +72,12 @@ impl RawBuffer {
     /// # Errors
     /// As for [`new`](Self::new).
     pub unsafe fn with_layout(base: *const c_void, layout: &Layout) -> Result<Self> {
-        Self::locate(Storage { base: base as u64, ..Storage::default() }.laid_out(layout))
-    }
-
-    #[inline]
-    fn locate(mut storage: Storage) -> Result<Self> {
-        if storage.len == 0 {
-            return Ok(Self(storage));
-        }
-        let hull = Region {
-            base: storage.base,
-            len: storage.len,
-            layout: storage.layout.clone(),
-            device: None,
-        }
-        .hull();
-        if hull.address == 0
-            || hull.address.checked_add(hull.len).is_none_or(|end| end > isize::MAX as u64)
-        {
-            let Span { address, len } = hull;
-            return Err(Error::new(
-                ErrorKind::InvalidBuffer,
-                format!("{len} bytes at address {address:#x} cannot be a buffer"),
-            ));
-        }
-        let ask = |span| {
-            emulated::locate(span)?.map_or_else(|| cuda::locate(span), |found| Ok(Some(found)))
-        };
+        let Storage { base, len, layout, .. } =
+            Storage { base: base as u64, ..Storage::default() }.laid_out(layout);
+        let region = Region { base, len, layout, device: None };
         // The pieces of a layout may lie in several allocations, with gaps between.
-        let found = ask(if storage.layout.is_some() { Span { len: 1, ..hull } } else { hull })?;
-        storage.site = found.map(|Located { device, host_accessible }| Site {
-            device,
-            stream: (!host_accessible).then_some(StreamId(0)),
-            host: host_accessible,
-        });
-        Ok(Self(storage))
+        let site = locate(region.hull(), if region.layout.is_some() { 1 } else { len })?;
+        Ok(Self(Storage { base, len, layout: region.layout, site }))
     }
 
     /// Orders transfers with `stream`, a `CUstream` or a [`Stream::handle`](crate::device::Stream::handle).

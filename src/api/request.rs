@@ -51,9 +51,18 @@ impl Comm {
         }
     }
 
+    /// Lets a dropped request run on, unless it is a receive that has not matched.
+    fn orphan(&self, id: RequestId, buffer: Box<dyn Send>) {
+        let mut guard = self.engine().lock();
+        if !guard.proto.is_send(id) {
+            guard.proto.cancel(id);
+        }
+        guard.orphan(id, buffer);
+    }
+
     /// Starts to send `buffer`, which comes back when the request ends. To lend a buffer instead,
     /// see [`scope`](Self::scope). A bad argument shows in the request's result.
-    #[inline]
+    #[inline(always)]
     pub fn isend<B: Buffer + Send + 'static>(&self, buffer: B, to: usize, tag: u32) -> Request<B> {
         // SAFETY: `buffer` is alive.
         if let Some(progress) = unsafe { self.isend_plain(buffer.plain(), to, tag) } {
@@ -75,7 +84,7 @@ impl Comm {
 
     /// Starts to receive into `buffer`, which comes back when the request ends. Its length does not
     /// change; the status says how much was written.
-    #[inline]
+    #[inline(always)]
     pub fn irecv<B: BufferMut + Send + 'static>(
         &self,
         mut buffer: B,
@@ -136,7 +145,7 @@ impl<B: Send + 'static> Request<B> {
     }
 
     /// Blocks until the request has ended.
-    #[inline]
+    #[inline(always)]
     pub fn wait(mut self) -> Done<B> {
         loop {
             if let Some(done) = self.conclude(None) {
@@ -160,7 +169,7 @@ impl<B: Send + 'static> Request<B> {
 
     /// Whether the request is known to have ended, as a small send often has from the start. Unlike
     /// [`test`](Self::test) it makes no progress and takes no lock, so `false` says nothing.
-    #[inline]
+    #[inline(always)]
     pub fn has_ended(&self) -> bool {
         matches!(self.progress, Progress::Ended(_))
     }
@@ -224,15 +233,12 @@ impl<B: Send + 'static> Future for Request<B> {
 }
 
 impl<B: Send + 'static> Drop for Request<B> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        if let (&Progress::Open(id), Some(buffer)) = (&self.progress, self.buffer.take()) {
-            let buffer = Box::new(buffer);
-            let mut guard = self.comm.engine().lock();
-            if !guard.proto.is_send(id) {
-                guard.proto.cancel(id);
-            }
-            guard.orphan(id, buffer);
+        if let Progress::Open(id) = self.progress
+            && let Some(buffer) = self.buffer.take()
+        {
+            self.comm.orphan(id, Box::new(buffer));
         }
     }
 }

@@ -19,7 +19,7 @@ use crate::error::{Failure, Result, fail};
 use crate::table::{Shared, Table, lock};
 
 /// No buffer lies in the first page. This refuses null and `MPI_IN_PLACE`, also with an offset.
-const LOWEST_ADDRESS: usize = 4096;
+pub const LOWEST_ADDRESS: usize = 4096;
 
 /// For how many counts a datatype keeps its layout, and so what the device has of it.
 const KEPT_LAYOUTS: usize = 8;

@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 
+use super::quick::Quick;
 use super::start::{exchange, exchange_in_place};
 use super::status::{Outcome, Role};
 use super::{Incoming, Mode, Outgoing, buffered};
@@ -22,6 +23,11 @@ macro_rules! sends {
             comm: CommHandle,
         ) -> Result {
             let comm = Communicator::of(comm)?;
+            if Mode::$mode == Mode::Standard
+                && let Some(quick) = Quick::new(&comm, base, count, datatype, to, tag)
+            {
+                return quick.send(&comm);
+            }
             let outgoing = Outgoing::new(&comm, (base, count, datatype), to, tag)?;
             outgoing.map_or(Ok(()), |outgoing| outgoing.send(&comm, Mode::$mode))
         }
@@ -52,6 +58,9 @@ pub fn recv(
     status: Option<&mut Status>,
 ) -> Result {
     let comm = Communicator::of(comm)?;
+    if let Some(quick) = Quick::new(&comm, base, count, datatype, from, tag) {
+        return quick.recv(&comm, status);
+    }
     match Incoming::new(&comm, (base, count, datatype), from, tag)? {
         Some(Incoming { data, from, tag }) => {
             Outcome::of(comm.public.recv(data.raw, from, tag), Role::Receive(data.bytes))

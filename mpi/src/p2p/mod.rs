@@ -4,6 +4,7 @@ pub mod blocking;
 pub mod buffered;
 pub mod complete;
 pub mod probe;
+mod quick;
 pub mod request;
 pub mod start;
 pub mod status;

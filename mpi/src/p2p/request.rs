@@ -82,7 +82,7 @@ pub enum Activity {
 }
 
 impl Activity {
-    #[inline]
+    #[inline(always)]
     pub fn wait(self) -> Outcome {
         match self {
             Self::Over(outcome) => outcome,

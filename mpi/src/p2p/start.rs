@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 use std::sync::Arc;
 
+use super::quick::Quick;
 use super::request::{Activity, Entry, Part, REQUESTS};
 use super::status::{Outcome, Role};
 use super::{Incoming, Mode, Outgoing, buffered};
@@ -64,7 +65,7 @@ fn receive(comm: &Communicator, incoming: Option<Incoming>) -> Activity {
 }
 
 macro_rules! starters {
-    ($($name:ident: $how:ident $arguments:ident => $plan:expr,)*) => {$(
+    ($($name:ident $(or $quick:ident)?: $how:ident $arguments:ident => $plan:expr,)*) => {$(
         #[inline]
         pub fn $name(
             base: Address,
@@ -76,16 +77,19 @@ macro_rules! starters {
             out: &mut RequestHandle,
         ) -> Result {
             let comm = Communicator::of(comm)?;
+            $(if let Some(quick) = Quick::new(&comm, base, count, datatype, peer, tag) {
+                return quick.$quick(comm, out);
+            })?
             $plan($arguments::new(&comm, (base, count, datatype), peer, tag)?).$how(comm, out)
         }
     )*};
 }
 
 starters! {
-    isend: start_now Outgoing => |it| Plan::Send(it, Mode::Standard),
+    isend or isend: start_now Outgoing => |it| Plan::Send(it, Mode::Standard),
     issend: start_now Outgoing => |it| Plan::Send(it, Mode::Synchronous),
     ibsend: start_now Outgoing => |it| Plan::Send(it, Mode::Buffered),
-    irecv: start_now Incoming => Plan::Receive,
+    irecv or irecv: start_now Incoming => Plan::Receive,
     send_init: keep Outgoing => |it| Plan::Send(it, Mode::Standard),
     ssend_init: keep Outgoing => |it| Plan::Send(it, Mode::Synchronous),
     bsend_init: keep Outgoing => |it| Plan::Send(it, Mode::Buffered),

@@ -32,7 +32,7 @@ pub enum Role {
 }
 
 impl Outcome {
-    #[inline]
+    #[inline(always)]
     pub fn of(result: rankwire::Result<rankwire::Status>, role: Role) -> Self {
         match (result, role) {
             (Ok(_), Role::Send) => Self::Empty,
@@ -44,7 +44,7 @@ impl Outcome {
     }
 
     /// Fills in `status` but for its error, and gives that.
-    #[inline]
+    #[inline(always)]
     pub fn report(self, status: Option<&mut Status>) -> Result {
         let envelope =
             |it: rankwire::Status, room| (it.source as c_int, it.tag as c_int, it.bytes.min(room));

@@ -3,12 +3,11 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use cudarc::driver::sys::{CUmemorytype, CUpointer_attribute, CUresult};
 
 use super::devices;
-use super::driver::{self, LIBRARY, Library};
+use super::driver;
 use crate::memory::accelerator::{Located, Placement, Stray};
 use crate::transport::Span;
 use crate::{Error, ErrorKind, Result};
@@ -129,42 +128,14 @@ impl Pointer {
     }
 }
 
-/// The driver's query, if the driver is loaded. It is looked for only when a library has been
-/// added.
+/// The driver's query, if the driver is loaded.
 #[inline]
 fn loaded_query() -> Option<Query> {
     static FOUND: OnceLock<Query> = OnceLock::new();
-    static SEARCHED_AT: AtomicU64 = AtomicU64::new(u64::MAX);
     if let Some(query) = FOUND.get() {
         return Some(*query);
     }
-    let added = libraries_added();
-    if added == SEARCHED_AT.load(Ordering::Relaxed) {
-        return None;
-    }
-    let library = Library::open(LIBRARY, libc::RTLD_NOLOAD);
-    let Some(symbol) = library.and_then(|library| library.symbol(c"cuPointerGetAttributes")) else {
-        SEARCHED_AT.store(added, Ordering::Relaxed);
-        return None;
-    };
+    let symbol = super::loaded::symbol(c"cuPointerGetAttributes")?;
     // SAFETY: that is the function's signature.
     Some(*FOUND.get_or_init(|| unsafe { std::mem::transmute::<NonNull<c_void>, Query>(symbol) }))
-}
-
-/// How many libraries this process has ever loaded.
-#[inline]
-fn libraries_added() -> u64 {
-    unsafe extern "C" fn first(
-        info: *mut libc::dl_phdr_info,
-        _: usize,
-        added: *mut c_void,
-    ) -> c_int {
-        // SAFETY: the loader passes a valid record, and `added` is the local below.
-        unsafe { added.cast::<u64>().write((*info).dlpi_adds) };
-        1
-    }
-    let mut added = 0u64;
-    // SAFETY: the callback keeps no pointer.
-    unsafe { libc::dl_iterate_phdr(Some(first), (&raw mut added).cast()) };
-    added
 }

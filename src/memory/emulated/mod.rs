@@ -92,6 +92,12 @@ pub(crate) fn locate(span: Span) -> Result<Option<Located>> {
     Ok(Some(Located { device: open(block.ordinal)?, host_accessible: block.is_host() }))
 }
 
+/// Whether no emulated device has been opened.
+#[inline(always)]
+pub(crate) fn surely_absent() -> bool {
+    Space::get().is_none()
+}
+
 fn uuid(ordinal: usize) -> Uuid {
     let mut uuid = *b"rankwire-emul-00";
     uuid[15] += ordinal as u8;

@@ -97,6 +97,7 @@ fn map_private(len: u64, access: ProtFlags) -> Result<u64> {
 
 impl Space {
     /// The address space, if an emulated device has been opened.
+    #[inline(always)]
     pub fn get() -> Option<&'static Self> {
         SPACE.get()?.as_ref().ok()
     }
