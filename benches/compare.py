@@ -2,24 +2,31 @@
 """Measures rankwire beside Open MPI and the hardware's ceilings, and prints each target's ratio.
 
 Run it on a machine with a GPU, from a folder made by scripts/pack-gpu. Machines differ, so only
-figures of one run may be compared.
+figures of one run may be compared. Each command and its output go to stderr.
 """
 
 import argparse
 import functools
+import itertools
 import json
 import os
 import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial as later
 from pathlib import Path
+from typing import Any
 
 HERE = Path(__file__).resolve().parent
 WORK = Path(tempfile.gettempdir()) / f"rankwire-compare-{os.getuid()}"
 MIB = 1 << 20
+MID, BIG = 16 * MIB, 256 * MIB
+UCX = ("ucx", "ucx-tuned")
+NO_IPC, OFI = "RANKWIRE_IPC=off", "RANKWIRE_TRANSPORT=ofi"
+ONE_RAIL = f"{OFI} RANKWIRE_RAILS=1"
 COLUMNS = {"latency": 3, "bw": 4, "bibw": 5}
 
 # The sizes that one launch of the peer measures, by memory and setup.
@@ -38,13 +45,11 @@ PEER_SIZES = {
 
 
 def run(*command: object, settings: str = "") -> str:
-    """Runs a command with `settings` (NAME=VALUE words) in its environment, and logs its output."""
-    words = ["env", *settings.split(), "timeout", "120", *map(str, command)]
+    """Runs a command with `settings` (NAME=VALUE words), and logs it. If it fails, gives no output."""
+    words = ["env", *settings.split(), "timeout", "40", *map(str, command)]
     done = subprocess.run(words, capture_output=True, text=True, check=False)
     print("$", settings, *command, f"\n{done.stdout}{done.stderr}", file=sys.stderr, flush=True)
-    if done.returncode:
-        raise LookupError(f"{command[0]} exited with {done.returncode}")
-    return done.stdout
+    return done.stdout if done.returncode == 0 else ""
 
 
 @functools.cache
@@ -67,29 +72,76 @@ def bare_ring() -> float:
     return max(map(float, rates))
 
 
+def table(output: str) -> dict[int, list[str]]:
+    """The rows that peers/p2p.c prints, by size."""
+    rows = [line.split(",") for line in output.splitlines()]
+    return {int(row[2]): row for row in rows if row[0].startswith(("openmpi", "rankwire")) and len(row) == 6}
+
+
 @functools.cache
 def open_mpi(memory: str, setup: str) -> dict[int, list[str]]:
     if not (WORK / "ompi").exists():
         run("tar", "-xf", HERE / "openmpi.tar.xz", "-C", WORK)
     sizes = PEER_SIZES[memory, setup.removesuffix("-tuned")]
-    rows = [line.split(",") for line in run(WORK / "ompi/run-openmpi", setup, memory, *sizes).splitlines()]
-    return {int(row[2]): row for row in rows if row[0].startswith("openmpi")}
+    return table(run(WORK / "ompi/run-openmpi", setup, memory, *sizes))
 
 
-def peer(test: str, memory: str, size: int, *setups: str, tunings: tuple[str, ...] = ("", "-tuned")) -> float:
+def peer(test: str, memory: str, size: int, *setups: str) -> float:
     """The best figure of these Open MPI setups."""
-    figures = [float(open_mpi(memory, s + t)[size][COLUMNS[test]]) for s in setups for t in tunings]
+    figures = [float(open_mpi(memory, setup)[size][COLUMNS[test]]) for setup in setups]
     return min(figures) if test == "latency" else max(figures)
 
 
 @functools.cache
-def ours(test: str, memory: str, size: int, path: str, settings: str = "", layout: str = "contiguous") -> float:
-    """One figure of `rankwire bench`, which must have been verified and have taken `path`."""
-    arguments = ["--memory", memory, "--sizes", size, "--layout", layout, "--json", "--no-ceiling"]
-    line = json.loads(run(HERE / "rankwire", "bench", test, *arguments, settings=settings).splitlines()[0])
-    if not line["verified"] or line["path"] != path:
-        raise LookupError(f"it took {line['path']}, verified: {line['verified']}")
-    return float(line["latency_us" if test == "latency" else "gbps"])
+def bench(
+    test: str, memory: str, size: int, path: str, settings: str = "", options: str = ""
+) -> list[dict[str, Any]]:
+    """The lines of one `rankwire bench`, which must have been verified and have taken `path`."""
+    arguments = ["--memory", memory, "--sizes", size, *options.split(), "--json", "--no-ceiling"]
+    lines = [
+        json.loads(line)
+        for line in run(HERE / "rankwire", "bench", test, *arguments, settings=settings).splitlines()
+    ]
+    for line in lines:
+        if not line["verified"] or line["path"] != path:
+            raise LookupError(f"it took {line['path']}, verified: {line['verified']}")
+    return lines
+
+
+def ours(
+    test: str,
+    memory: str,
+    size: int,
+    path: str,
+    settings: str = "",
+    options: str = "",
+    field: str = "",
+    line: int = 0,
+) -> float:
+    field = field or ("latency_us" if test == "latency" else "gbps")
+    return float(bench(test, memory, size, path, settings, options)[line][field])
+
+
+@functools.cache
+def p2p_on_rankwire(memory: str) -> dict[int, list[str]]:
+    """The program that measures Open MPI, on rankwire's MPI library."""
+    return table(
+        run(
+            HERE / "rankwire",
+            "run",
+            "--mpi",
+            "-n",
+            2,
+            HERE / "p2p",
+            "rankwire",
+            memory,
+            *PEER_SIZES[memory, "ucx"],
+        )
+    )
+
+
+def through_mpi(test: str, memory: str, size: int) -> float:
+    return float(p2p_on_rankwire(memory)[size][COLUMNS[test]])
 
 
 @dataclass
@@ -100,54 +152,117 @@ class Target:
     measured: Callable[[], float]
     reference: Callable[[], float]
     ratio: float
+    # Microseconds allowed on top.
+    slack: float = 0
 
 
-def targets() -> list[Target]:
-    big, mid = 256 * MIB, 16 * MIB
-    no_ipc, ofi = "RANKWIRE_IPC=off", "RANKWIRE_TRANSPORT=ofi"
-    one_rail = f"{ofi} RANKWIRE_RAILS=1"
-    newer = f"{one_rail} LD_LIBRARY_PATH={HERE / 'libfabric2'}:{os.environ.get('LD_LIBRARY_PATH', '')}"
-    tcp = ("ucx-tcp", "ob1-tcp")
-    p = functools.partial
-    rows = [
-        Target("device 8 B latency / UCX", p(ours, "latency", "device", 8, "shm-eager"), p(peer, "latency", "DD", 8, "ucx"), 1 / 6),
-        Target("cuda-ipc 1 MiB latency / UCX", p(ours, "latency", "device", MIB, "cuda-ipc"), p(peer, "latency", "DD", MIB, "ucx"), 1 / 5),
-        Target("cuda-ipc 256 MiB / UCX", p(ours, "bw", "device", big, "cuda-ipc"), p(peer, "bw", "DD", big, "ucx"), 0.98),
-        Target("cuda-ipc 256 MiB both ways / UCX", p(ours, "bibw", "device", big, "cuda-ipc"), p(peer, "bibw", "DD", big, "ucx"), 1.5),
-    ]
-    staged = p(ours, "bw", "device", big, "shm-pipeline", no_ipc)
-    rows += [
-        Target("shm-pipeline 256 MiB / bare ring", staged, bare_ring, 0.95),
-        Target("shm-pipeline 256 MiB / UCX", staged, p(peer, "bw", "DD", big, "ucx-noipc"), 1),
-        Target("shm-pipeline 1 MiB latency / UCX", p(ours, "latency", "device", MIB, "shm-pipeline", no_ipc), p(peer, "latency", "DD", MIB, "ucx-noipc"), 1.05),
-        Target("host to device 16 MiB / UCX", p(ours, "bw", "host,device", mid, "shm-pipeline"), p(peer, "bw", "HD", mid, "ucx"), 1.3),
-    ]
-    for size in (mid, big):
-        ring, rails = p(ours, "bw", "pool", size, "cuda-ring"), p(ours, "bw", "device", size, "ofi-pipeline", ofi)
-        label = f"{size // MIB} MiB"
-        rows += [
-            Target(f"cuda-ring {label} / default UCX", ring, p(peer, "bw", "AA", size, "ucx", tunings=("",)), 1.25),
-            Target(f"cuda-ring {label} / tuned UCX", ring, p(peer, "bw", "AA", size, "ucx", tunings=("-tuned",)), 1),
-            Target(f"ofi-pipeline {label} / four streams", rails, p(streams, 4), 0.75),
-            Target(f"ofi-pipeline {label} / Open MPI", rails, p(peer, "bw", "DD", size, *tcp), 3),
-        ]
-    for version, settings in (("1.17", one_rail), ("2.x", newer)):
-        rail = p(ours, "bw", "device", mid, "ofi-pipeline", settings)
-        rows += [
-            Target(f"one rail 16 MiB, libfabric {version} / one stream", rail, p(streams, 1), 0.9),
-            Target(f"one rail 16 MiB, libfabric {version} / Open MPI", rail, p(peer, "bw", "DD", mid, *tcp), 1.2),
-        ]
-    rows += [
-        Target("host 8 B latency / Open MPI", p(ours, "latency", "host", 8, "shm-eager"), p(peer, "latency", "HH", 8, "ucx", "ob1"), 1.25),
-        Target("host 64 B rate / Open MPI", p(ours, "bw", "host", 64, "shm-eager"), p(peer, "bw", "HH", 64, "ucx", "ob1"), 0.9),
-        Target("host 16 MiB / Open MPI", p(ours, "bw", "host", mid, "shm-pipeline"), p(peer, "bw", "HH", mid, "ucx", "ob1"), 1.25),
-        Target("host TCP 8 B latency / Open MPI", p(ours, "latency", "host", 8, "ofi-eager", one_rail), p(peer, "latency", "HH", 8, *tcp), 1.3),
-        Target("host TCP 16 MiB / Open MPI", p(ours, "bw", "host", mid, "ofi-direct", one_rail), p(peer, "bw", "HH", mid, *tcp), 0.95),
-    ]
-    for path, settings, ratio in (("cuda-ipc", "", 0.4), ("shm-pipeline", no_ipc, 0.8), ("ofi-pipeline", ofi, 0.8)):
-        whole = p(ours, "bw", "device", 512 * MIB, path, settings)
-        rows.append(Target(f"16 KiB pages, {path} / contiguous", p(whole, "pages:16K"), whole, ratio))
-    return rows
+def device_targets() -> Iterator[Target]:
+    for name, test, size, path, ratio in (
+        ("device 8 B latency", "latency", 8, "shm-eager", 1 / 6),
+        ("cuda-ipc 1 MiB latency", "latency", MIB, "cuda-ipc", 1 / 5),
+        ("cuda-ipc 256 MiB", "bw", BIG, "cuda-ipc", 0.98),
+        ("cuda-ipc 256 MiB both ways", "bibw", BIG, "cuda-ipc", 1.5),
+    ):
+        yield Target(
+            f"{name} / UCX",
+            later(ours, test, "device", size, path),
+            later(peer, test, "DD", size, *UCX),
+            ratio,
+        )
+    for size, (setup, ratio) in itertools.product((MID, BIG), zip(UCX, (1.25, 1), strict=True)):
+        ring = later(ours, "bw", "pool", size, "cuda-ring")
+        yield Target(
+            f"cuda-ring {size // MIB} MiB / `{setup}`", ring, later(peer, "bw", "AA", size, setup), ratio
+        )
+    no_ipc = ("ucx-noipc", "ucx-noipc-tuned")
+    staged = later(ours, "bw", "device", BIG, "shm-pipeline", NO_IPC)
+    yield Target("shm-pipeline 256 MiB / bare ring", staged, bare_ring, 0.95)
+    yield Target("shm-pipeline 256 MiB / UCX", staged, later(peer, "bw", "DD", BIG, *no_ipc), 1)
+    staged = later(ours, "latency", "device", MIB, "shm-pipeline", NO_IPC)
+    yield Target("shm-pipeline 1 MiB latency / UCX", staged, later(peer, "latency", "DD", MIB, *no_ipc), 1.05)
+    staged = later(ours, "bw", "host,device", MID, "shm-pipeline")
+    yield Target("host to device 16 MiB / UCX", staged, later(peer, "bw", "HD", MID, *UCX), 1.3)
+
+
+def network_targets() -> Iterator[Target]:
+    # Untuned UCX takes minutes here, at 0.5 GB/s.
+    tcp = ("ucx-tcp-tuned", "ob1-tcp", "ob1-tcp-tuned")
+    for size in (MID, BIG):
+        rails, name = (
+            later(ours, "bw", "device", size, "ofi-pipeline", OFI),
+            f"ofi-pipeline {size // MIB} MiB",
+        )
+        yield Target(f"{name} / four TCP streams", rails, later(streams, 4), 0.75)
+        yield Target(f"{name} / Open MPI", rails, later(peer, "bw", "DD", size, *tcp), 3)
+    newer = f"{ONE_RAIL} LD_LIBRARY_PATH={HERE / 'libfabric2'}:{os.environ.get('LD_LIBRARY_PATH', '')}"
+    for version, settings in (("1.17", ONE_RAIL), ("2.6", newer)):
+        rail, name = (
+            later(ours, "bw", "device", MID, "ofi-pipeline", settings),
+            f"one rail 16 MiB, libfabric {version}",
+        )
+        yield Target(f"{name} / one TCP stream", rail, later(streams, 1), 0.9)
+        yield Target(f"{name} / Open MPI", rail, later(peer, "bw", "DD", MID, *tcp), 1.2)
+    batches = later(ours, "batch", "device", 64 << 10, "ofi-pipeline", OFI)
+    yield Target("12 threads, batches of 128 × 64 KiB / one TCP stream", batches, later(streams, 1), 0.6)
+
+
+def host_targets() -> Iterator[Target]:
+    shm, tcp = ("ucx", "ucx-tuned", "ob1"), ("ucx-tcp", "ucx-tcp-tuned", "ob1-tcp", "ob1-tcp-tuned")
+    for name, test, size, path, ratio in (
+        ("host 8 B latency", "latency", 8, "shm-eager", 1.25),
+        ("host 64 B", "bw", 64, "shm-eager", 0.9),
+        ("host 16 MiB", "bw", MID, "shm-pipeline", 1.25),
+        ("host TCP 8 B latency", "latency", 8, "ofi-eager", 1.3),
+        ("host TCP 16 MiB", "bw", MID, "ofi-direct", 0.95),
+    ):
+        settings, setups = (ONE_RAIL, tcp) if path.startswith("ofi") else ("", shm)
+        mine = later(ours, test, "host", size, path, settings)
+        yield Target(f"{name} / Open MPI", mine, later(peer, test, "HH", size, *setups), ratio)
+
+
+def workload_targets() -> Iterator[Target]:
+    for path, settings, ratio in (
+        ("cuda-ipc", "", 0.4),
+        ("shm-pipeline", NO_IPC, 0.8),
+        ("ofi-pipeline", OFI, 0.8),
+    ):
+        whole = later(ours, "bw", "device", 512 * MIB, path, settings)
+        yield Target(f"32,768 pages, {path} / contiguous", later(whole, "--layout pages:16K"), whole, ratio)
+    face = later(ours, "latency", "device", 512 << 10, "cuda-ipc", options="--layout face")
+    yield Target("strided face latency / pack kernel", face, later(face, line=1), 1 / 0.9)
+    for size in (64 << 10, MID):
+        loop = later(ours, "kernel", "device", size, "cuda-ipc")
+        ordered, synchronised = (
+            later(loop, field="stream_ordered_us"),
+            later(loop, field="host_synchronised_us"),
+        )
+        yield Target(
+            f"stream-ordered {size >> 10} KiB round latency / host-synchronised", ordered, synchronised, 1
+        )
+    yield Target("enqueue latency / 10 µs", later(loop, field="enqueue_us"), lambda: 10, 1)
+    overlap = later(ours, "overlap", "device", BIG, "shm-pipeline", NO_IPC, field="overlap_ratio")
+    yield Target("latency of 256 MiB beside host work / the longer alone", overlap, lambda: 1, 1.15)
+
+
+def mpi_targets() -> Iterator[Target]:
+    for name, test, memory, size, path in (
+        ("device 8 B latency", "latency", "device", 8, "shm-eager"),
+        ("device 1 MiB latency", "latency", "device", MIB, "cuda-ipc"),
+        ("device 256 MiB", "bw", "device", BIG, "cuda-ipc"),
+        ("host 8 B latency", "latency", "host", 8, "shm-eager"),
+        ("host 64 B", "bw", "host", 64, "shm-eager"),
+        ("host 16 MiB", "bw", "host", MID, "shm-pipeline"),
+    ):
+        rust, ratio = later(ours, test, memory, size, path), 1.05 if test == "latency" else 0.95
+        mpi = later(through_mpi, test, "DD" if memory == "device" else "HH", size)
+        yield Target(
+            f"through MPI, {name} / Rust", mpi, rust, *((1, 0.03) if name == "host 8 B latency" else (ratio,))
+        )
+
+
+def targets() -> Iterator[Target]:
+    for group in (device_targets, network_targets, host_targets, workload_targets, mpi_targets):
+        yield from group()
 
 
 def main() -> int:
@@ -155,19 +270,22 @@ def main() -> int:
     parser.add_argument("only", nargs="?", default="", help="a regular expression that picks rows")
     only = parser.parse_args().only
     WORK.mkdir(mode=0o700, exist_ok=True)
-    print("| Measure (latency in µs, else GB/s) | rankwire | Reference | Ratio | Target | |\n|---|--:|--:|--:|--:|---|")
+    print("| Measure (latency in µs, else GB/s) | rankwire | Reference | Ratio | Target | |")
+    print("|---|--:|--:|--:|--:|---|")
     broken = 0
     for target in (row for row in targets() if re.search(only, row.name)):
         try:
             measured, reference = target.measured(), target.reference()
         except (LookupError, ValueError) as error:
-            print(f"| {target.name} | | | | | not measured: {error} |", flush=True)
+            print(f"| {target.name} | | | | | not measured: {error!r}; see the log |", flush=True)
             broken += 1
             continue
         ratio, lower = measured / reference, "latency" in target.name
-        met = ratio <= target.ratio if lower else ratio >= target.ratio
-        goal = f"{'≤' if lower else '≥'} {target.ratio:.2f}"
-        print(f"| {target.name} | {measured:.4g} | {reference:.4g} | {ratio:.2f} | {goal} | {'met' if met else 'missed'} |", flush=True)
+        bound = target.ratio + target.slack / reference
+        met = ratio <= bound if lower else ratio >= bound
+        goal = f"{'≤' if lower else '≥'} {bound:.2f}"
+        figures = f"{measured:.4g} | {reference:.4g} | {ratio:.2f}"
+        print(f"| {target.name} | {figures} | {goal} | {'met' if met else 'missed'} |", flush=True)
     return int(broken > 0)
 
 

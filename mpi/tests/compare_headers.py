@@ -20,9 +20,7 @@ LAYOUTS = [
 
 
 def run(*command, source=None):
-    return subprocess.run(
-        command, input=source, text=True, check=True, stdout=subprocess.PIPE
-    ).stdout
+    return subprocess.run(command, input=source, text=True, check=True, stdout=subprocess.PIPE).stdout
 
 
 def code(header):
