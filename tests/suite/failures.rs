@@ -19,7 +19,7 @@ fn lost<T: std::fmt::Debug>(result: rankwire::Result<T>, rank: usize) {
 fn a_death_in_mid_transfer_on_every_path(backend: Backend) {
     // Within one GPU the lower rank copies, so each of the two dies once.
     for victim in 0..2 {
-        backend.job(3).alone().with(|job| job.expect_failure_of(victim)).run(|r| {
+        backend.job(3).heavy().with(|job| job.expect_failure_of(victim)).run(|r| {
             // A thousand round trips for each message.
             let crawling = |config: Config| config.chunk_size(16 * KIB as u64).depth(1);
             let worlds = [Link::Shm, Link::NoIpc, Link::Rails].map(|link| r.form(link, crawling));
@@ -51,6 +51,7 @@ fn exchange_until_death(worlds: &[Rank], victim: usize) {
     let r = &worlds[0];
     let mut parked = r.on(r.backend.open().stream().unwrap()).sink(Device, MIB);
     r.case("posting");
+    let batch = r.enqueue(|batch| batch.recv(parked.all(), r.peer(), 1)).unwrap();
     let pair = |r: &Rank| r.subset([0, 1]).unwrap().barrier();
     pair(r).unwrap();
     let start = |(r, _, sending, buf): &mut (&Rank, Lane, bool, Buf)| {
@@ -63,7 +64,6 @@ fn exchange_until_death(worlds: &[Rank], victim: usize) {
         worlds.iter().chain(worlds).for_each(|r| pair(r).unwrap());
         die();
     }
-    let batch = r.enqueue(|batch| batch.recv(parked.all(), victim, 1)).unwrap();
     // The victim may die before its last message has left.
     worlds.iter().chain(worlds).for_each(|r| drop(pair(r)));
 
@@ -71,7 +71,9 @@ fn exchange_until_death(worlds: &[Rank], victim: usize) {
     let results: Vec<_> = requests.into_iter().map(|request| request.wait().result).collect();
     lost(batch.wait(), victim);
     lost(r.synchronize(), victim);
-    for r in worlds {
+    assert!(results.iter().any(Result::is_err), "nothing was under way");
+    // A GPU may finish one world's messages while another world's first copies are being set up.
+    for r in worlds.iter().filter(|r| r.backend == Backend::Emulated) {
         let mut theirs = ends.iter().zip(&results).filter(|(end, _)| end.0.link == r.link);
         assert!(theirs.any(|(_, result)| result.is_err()), "{:?}: nothing was under way", r.link);
     }

@@ -91,7 +91,7 @@ fn random_layouts_on_every_path(backend: Backend) {
 }
 
 fn long_page_lists_are_packed_in_batches(backend: Backend) {
-    backend.job(2).alone().run(|r| {
+    backend.job(2).heavy().run(|r| {
         // Three batches, so that a scratch area is used twice; and more messages than packers.
         let rng = &mut Rng::with_seed(1);
         let (from, to) = (Shape::pages(rng, 16 * KIB, 4500), Shape::pages(rng, 10_000, 7400));

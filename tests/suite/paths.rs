@@ -160,15 +160,18 @@ fn neighbours_on_and_off_the_node(backend: Backend) {
 }
 
 fn lengths_beyond_32_bits(backend: Backend) {
-    backend.job(2).alone().run(|r| {
-        huge(r, Device, &Link::MAIN, &[2 * GIB - 1, 2 * GIB + 1]);
+    backend.job(2).heavy().run(|r| {
+        // The emulated device copies as the host does, which is tried at these lengths below.
+        let shorter: &[_] =
+            if backend == Backend::Cuda { &[2 * GIB - 1, 2 * GIB + 1] } else { &[] };
+        huge(r, Device, &Link::MAIN, shorter);
         huge(r, Pool, &[Link::Shm], &[]);
     });
 }
 
 #[test]
 fn host_lengths_beyond_32_bits() {
-    job(2).alone().run(|r| huge(r, Host, &Link::HOST, &[2 * GIB - 1, 2 * GIB + 1]));
+    job(2).heavy().run(|r| huge(r, Host, &Link::HOST, &[2 * GIB - 1, 2 * GIB + 1]));
 }
 
 /// Sends 2³² + 1 bytes over each of `links`, and first `shorter` over shared memory.

@@ -119,6 +119,8 @@ fn a_small_message_overtakes_a_huge_one(backend: Backend) {
                     huge.clear();
                 }
                 let lanes = [100, 100 * KIB].map(|len| Lane { from: memory, to: memory, len });
+                let mut smalls = lanes.map(|lane| r.end_of(sending, lane, 2));
+                r.case(format!("{memory:?} beside 1 GiB"));
                 r.scope(|s| {
                     let huge = match sending {
                         true => s.isend(huge.all(), 1, 9),
@@ -127,16 +129,14 @@ fn a_small_message_overtakes_a_huge_one(backend: Backend) {
                     // After this the huge message has matched, and its chunks are on their way.
                     r.barrier()?;
                     r.barrier()?;
-                    for lane in lanes {
-                        r.case(format!("{lane:?} beside 1 GiB"));
-                        let mut small = r.end_of(sending, lane, 2);
+                    for small in &mut smalls {
                         r.transfer(sending, small.all())?;
-                        small.check(2);
                     }
                     assert!(sending || !huge.test(), "the huge message came first");
                     Ok(())
                 })
                 .unwrap();
+                smalls.iter().for_each(|small| small.check(2));
                 if !sending {
                     huge.check(1);
                 }

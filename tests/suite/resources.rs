@@ -36,7 +36,7 @@ fn a_flood_of_tiny_messages_takes_bounded_memory() {
 fn a_huge_message_takes_no_more_than_the_staging_memory() {
     const LEN: usize = 256 * MIB;
     const STAGING: usize = 16 * MIB;
-    job(2).alone().run(|r| {
+    job(2).heavy().run(|r| {
         let (sending, backwards) = (r.rank() == 0, Layout::pages(MIB, (0..256).rev()).unwrap());
         for (memory, layout) in [(Host, backwards), (Device, Layout::pages(LEN, [0]).unwrap())] {
             let lane = Lane { from: memory, to: memory, len: LEN };
@@ -126,7 +126,7 @@ fn sixteen_ranks_on_two_cores() {
 
 #[test]
 fn a_ring_of_128_ranks() {
-    job(128).alone().run(|r| ring(r, 2));
+    job(128).heavy().run(|r| ring(r, 2));
 }
 
 /// The local addresses of this process's internet sockets, as the kernel's tables spell them.

@@ -86,7 +86,7 @@ fn kills(backend: Backend) {
         let rng = &mut Rng::with_seed(seed);
         let link = [Link::Mixed, Link::Shm, Link::Ofi, Link::NoIpc][kill as usize % 4];
         let (victim, moment) = (rng.usize(..RANKS), Duration::from_micros(rng.u64(..400_000)));
-        backend.job(RANKS).alone().with(|job| job.expect_failure_of(victim)).run(|first| {
+        backend.job(RANKS).heavy().with(|job| job.expect_failure_of(victim)).run(|first| {
             let r = first.form(link, |config| settings(config, seed, first.rank()));
             let mut traffic = Traffic::new(&r, seed);
             // The victim hears from everybody, so nobody is still setting up when it dies.

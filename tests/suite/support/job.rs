@@ -48,7 +48,12 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// For a job that needs gigabytes, or many turns on the GPU.
+    /// For a job that needs much memory or CPU time, which a machine with a GPU has to spare.
+    pub fn heavy(self) -> Self {
+        Self { alone: self.backend == Backend::Emulated, ..self }
+    }
+
+    /// For a job that measures the whole GPU, or needs many turns on it.
     pub fn alone(self) -> Self {
         Self { alone: true, ..self }
     }
