@@ -158,11 +158,15 @@ impl Job {
             }
             2 => {
                 let world = &mut *self.world.borrow_mut();
-                self.random.choice(0..world.devices.job_count()).map(|at| world.run_copy(at));
+                if let Some(at) = self.random.choice(0..world.devices.job_count()) {
+                    world.run_copy(at);
+                }
             }
             3 => {
                 let world = &mut *self.world.borrow_mut();
-                self.random.choice(0..world.network.chunk_count()).map(|at| world.move_chunk(at));
+                if let Some(at) = self.random.choice(0..world.network.chunk_count()) {
+                    world.move_chunk(at);
+                }
             }
             4 if program => self.make_one_ready(),
             _ => {}
