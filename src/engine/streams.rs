@@ -124,6 +124,8 @@ impl State {
             ids.iter().for_each(|&id| self.proto.buffer_ready(id, outcome.clone()));
             moved = true;
         }
+        // `take_stream_fault` may wait for these marks alone, whose requests have ended already.
+        self.proto.news += u64::from(moved && !self.streams.poisoned.is_empty());
         moved
     }
 
@@ -178,8 +180,8 @@ impl State {
     /// Once no batch is open, gives the first failure of any, and lets their streams be used again.
     pub fn take_stream_fault(&mut self) -> Option<Result<()>> {
         // A request still behind a failed batch must hear of the failure.
-        let poisoned = &self.streams.poisoned;
-        if self.streams.open_batches > 0 || !poisoned.is_empty() && self.streams.is_waiting() {
+        let behind = !self.streams.poisoned.is_empty() && self.streams.is_waiting();
+        if self.streams.open_batches > 0 || behind && !self.stopped {
             return None;
         }
         Some(self.streams.poisoned.drain(..).next().map_or(Ok(()), |(_, error)| Err(error)))

@@ -13,6 +13,7 @@ mod layouts;
 mod matching;
 mod paths;
 mod pipeline;
+mod races;
 mod requests;
 mod resources;
 mod sharing;

@@ -1,0 +1,43 @@
+//! Threads, streams and shutdown that get in each other's way.
+
+use std::time::Duration;
+
+use rankwire::device::{Device, Stream};
+use rankwire::{ErrorKind, Result, testing};
+
+fn stream() -> Result<Stream> {
+    Device::emulated(0)?.stream()
+}
+
+fn slow_kernel() {
+    std::thread::sleep(Duration::from_millis(300));
+}
+
+#[test]
+fn synchronize_reports_a_batch_that_failed_before_its_turn() {
+    testing::run(2, |world| {
+        if world.rank() == 1 {
+            return world.shutdown();
+        }
+        let stream = stream()?;
+        let mut buffer = stream.alloc::<u8>(8)?;
+        assert_eq!(world.recv(&mut [0u8], 1, 0).unwrap_err().kind(), ErrorKind::PeerLeft);
+        stream.launch_emulated(slow_kernel)?;
+        world.enqueue(|batch| batch.recv(&mut buffer, 1, 0))?;
+        assert_eq!(world.synchronize().unwrap_err().kind(), ErrorKind::PeerLeft);
+        Ok(())
+    });
+}
+
+#[test]
+fn synchronize_reports_a_batch_that_shutdown_ended_before_its_turn() {
+    testing::run(1, |world| -> Result<()> {
+        let stream = stream()?;
+        let mut buffer = stream.alloc::<u8>(8)?;
+        stream.launch_emulated(slow_kernel)?;
+        world.enqueue(|batch| batch.recv(&mut buffer, 0, 0))?;
+        assert_eq!(world.clone().shutdown().unwrap_err().kind(), ErrorKind::Leftovers);
+        assert_eq!(world.synchronize().unwrap_err().kind(), ErrorKind::ShutDown);
+        Ok(())
+    });
+}
