@@ -7,7 +7,7 @@ use super::streams::Waiter;
 use super::{Engine, Guard, State};
 use crate::memory::accelerator::{Device, Mark, StreamId};
 use crate::memory::memories::Memories;
-use crate::memory::readiness::Queue;
+use crate::memory::readiness::{Queue, Turn};
 use crate::memory::region::{DeviceIndex, Region};
 use crate::proto::{Delivery, Envelope, Operand, Proto, RequestId};
 use crate::transport::Span;
@@ -125,7 +125,9 @@ impl Engine {
             guard.proto.buffer_ready(*id, Err(fault));
         }
         match (&id, queue.zip(mark)) {
-            (Ok(id), Some((queue, mark))) => guard.streams.wait_for(&queue, mark, Waiter::One(*id)),
+            (Ok(id), Some((queue, mark))) => {
+                guard.streams.wait_for(&queue, mark, Turn::draw(), Waiter::One(*id))
+            }
             (Err(_), Some((queue, mark))) => queue.device.recycle(mark),
             (_, None) => {}
         }

@@ -5,7 +5,7 @@ use slab::Slab;
 use super::{Action, Engine, Hook, State, Storage};
 use crate::memory::accelerator::{Gate, Mark};
 use crate::memory::parking::Parked;
-use crate::memory::readiness::{Queue, Readiness};
+use crate::memory::readiness::{Queue, Readiness, Turn};
 use crate::proto::{Delivery, RequestId};
 use crate::{Error, ErrorKind, Result};
 
@@ -38,8 +38,8 @@ impl Streams {
         !self.readiness.is_empty()
     }
 
-    pub fn wait_for(&mut self, queue: &Queue, mark: Mark, waiter: Waiter) {
-        self.readiness.push(queue, mark, waiter);
+    pub fn wait_for(&mut self, queue: &Queue, mark: Mark, turn: Turn, waiter: Waiter) {
+        self.readiness.push(queue, mark, turn, waiter);
     }
 
     pub fn poison(&self, queue: &Queue) -> Option<Error> {
@@ -74,6 +74,7 @@ impl Engine {
         let (mut marks, mut gates) = (Vec::new(), Vec::new());
         let marked =
             queues.iter().try_for_each(|it| it.device.mark(it.stream).map(|mark| marks.push(mark)));
+        let turn = Turn::draw();
         let park =
             |it: &Queue| it.device.park(it.stream).map(|gate| gates.push((it.clone(), gate)));
         if let Err(error) = marked.and_then(|()| queues.iter().try_for_each(park)) {
@@ -105,7 +106,7 @@ impl Engine {
             }
         }
         for ((queue, mark), ids) in queues.iter().zip(marks).zip(waiters) {
-            guard.streams.wait_for(queue, mark, Waiter::Many(ids));
+            guard.streams.wait_for(queue, mark, turn, Waiter::Many(ids));
         }
         guard.close_entry(batch, None);
         Ok(batch)

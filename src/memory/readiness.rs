@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::accelerator::{Device, Mark, StreamId};
 use crate::Result;
@@ -19,9 +20,23 @@ impl PartialEq for Queue {
     }
 }
 
-/// Waiters of type `T`, each behind a mark. Only the oldest mark of each stream is polled.
+/// A mark's place in line. It is drawn after the mark is queued and before any gate that waits for
+/// it, so a mark that such a gate holds back has a later turn, whichever thread pushes first.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub(crate) struct Turn(u64);
+
+impl Turn {
+    pub fn draw() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Ordering::AcqRel))
+    }
+}
+
+type Line<T> = VecDeque<(Mark, Turn, T)>;
+
+/// Waiters of type `T`, each behind a mark. Only the earliest turn of each stream is polled.
 pub(crate) struct Readiness<T> {
-    streams: Vec<(Queue, VecDeque<(Mark, T)>)>,
+    streams: Vec<(Queue, Line<T>)>,
 }
 
 impl<T> Default for Readiness<T> {
@@ -36,10 +51,13 @@ impl<T> Readiness<T> {
         self.streams.is_empty()
     }
 
-    pub fn push(&mut self, queue: &Queue, mark: Mark, waiter: T) {
+    pub fn push(&mut self, queue: &Queue, mark: Mark, turn: Turn, waiter: T) {
         match self.streams.iter_mut().find(|(known, _)| known == queue) {
-            Some((_, waiters)) => waiters.push_back((mark, waiter)),
-            None => self.streams.push((queue.clone(), VecDeque::from([(mark, waiter)]))),
+            Some((_, waiters)) => {
+                let at = waiters.partition_point(|(_, other, _)| *other < turn);
+                waiters.insert(at, (mark, turn, waiter));
+            }
+            None => self.streams.push((queue.clone(), VecDeque::from([(mark, turn, waiter)]))),
         }
     }
 
@@ -51,7 +69,7 @@ impl<T> Readiness<T> {
                 (!matches!(passed, Ok(false))).then(|| (at, passed.map(drop)))
             })?;
         let (queue, waiters) = &mut self.streams[at];
-        let (queue, (mark, waiter)) = (queue.clone(), waiters.pop_front()?);
+        let (queue, (mark, _, waiter)) = (queue.clone(), waiters.pop_front()?);
         queue.device.recycle(mark);
         if waiters.is_empty() {
             self.streams.swap_remove(at);
@@ -63,7 +81,7 @@ impl<T> Readiness<T> {
 impl<T> Drop for Readiness<T> {
     fn drop(&mut self) {
         for (queue, waiters) in self.streams.drain(..) {
-            waiters.into_iter().for_each(|(mark, _)| queue.device.recycle(mark));
+            waiters.into_iter().for_each(|(mark, ..)| queue.device.recycle(mark));
         }
     }
 }

@@ -41,3 +41,28 @@ fn synchronize_reports_a_batch_that_shutdown_ended_before_its_turn() {
         Ok(())
     });
 }
+
+#[test]
+fn threads_enqueue_on_one_stream() {
+    testing::run(1, |world| {
+        let stream = stream()?;
+        let exchange = |tag: u32| -> Result<()> {
+            let (from, mut to) = (stream.upload(&[tag])?, stream.upload(&[0u32])?);
+            for _ in 0..500 {
+                let enqueued = world.enqueue(|batch| {
+                    batch.send(&from, 0, tag);
+                    batch.recv(&mut to, 0, tag);
+                });
+                enqueued?.wait()?;
+            }
+            assert_eq!(to.to_vec()?, [tag]);
+            Ok(())
+        };
+        std::thread::scope(|threads| {
+            for tag in 1..=6 {
+                threads.spawn(move || exchange(tag).unwrap());
+            }
+        });
+        world.synchronize()
+    });
+}
