@@ -66,3 +66,20 @@ fn threads_enqueue_on_one_stream() {
         world.synchronize()
     });
 }
+
+#[test]
+fn a_kernel_drops_a_buffer_while_the_host_frees_another() {
+    testing::run(1, |_| -> Result<()> {
+        let stream = stream()?;
+        let (captured, other) = (stream.alloc::<u8>(8)?, stream.alloc::<u8>(8)?);
+        let (dropped, heard) = std::sync::mpsc::channel();
+        stream.launch_emulated(move || {
+            slow_kernel();
+            drop(captured);
+            dropped.send(()).unwrap();
+        })?;
+        drop(other);
+        assert_eq!(heard.try_recv(), Ok(()));
+        Ok(())
+    });
+}

@@ -219,6 +219,8 @@ impl<T> Drop for DeviceBuffer<T> {
         match placement {
             _ if span.len == 0 => {}
             Placement::Pool => free(),
+            // Another free may be waiting for this very kernel, and this one waits for nothing.
+            _ if emulated::in_kernel() && self.stream.device().0.identity().emulated => free(),
             _ => parking::when_clear(free),
         }
     }

@@ -73,6 +73,11 @@ pub(crate) fn launch(
     Ok(())
 }
 
+/// Whether the calling thread runs the work of an emulated stream.
+pub(crate) fn in_kernel() -> bool {
+    stream::is_current()
+}
+
 /// Where a kernel finds the byte at `device_address`, and the rest of its allocation after it.
 pub(crate) fn host_address(device_address: u64) -> Option<*mut u8> {
     Some(Space::get()?.find(device_address)?.host(device_address))
