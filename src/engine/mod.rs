@@ -164,8 +164,8 @@ impl Engine {
         &'a self,
         refusal: TryLockError<MutexGuard<'a, State>>,
     ) -> MutexGuard<'a, State> {
-        if let TryLockError::Poisoned(poisoned) = refusal {
-            return poisoned.into_inner();
+        if let TryLockError::Poisoned(_) = refusal {
+            abort_after_panic();
         }
         self.wanted.fetch_add(1, Ordering::Relaxed);
         let spins = if self.crowded { 0 } else { LOCK_SPINS };
@@ -174,10 +174,20 @@ impl Engine {
             self.state.try_lock().ok()
         });
         let guard =
-            spun.unwrap_or_else(|| self.state.lock().unwrap_or_else(PoisonError::into_inner));
+            spun.unwrap_or_else(|| self.state.lock().unwrap_or_else(|_| abort_after_panic()));
         self.wanted.fetch_sub(1, Ordering::Relaxed);
         guard
     }
+}
+
+/// A panic under the lock, as of a `tracing` subscriber, leaves requests that can never be ended.
+/// Unwinding would free the buffers that they still use.
+#[cold]
+fn abort_after_panic() -> ! {
+    crate::logging::warn_user(
+        "a panic interrupted transfers that use the program's buffers; aborting",
+    );
+    std::process::abort()
 }
 
 /// The lock. Releasing it wakes whoever must hear of what was done under it.
@@ -258,6 +268,9 @@ impl Drop for Guard<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         self.release();
+        if self.engine.state.is_poisoned() {
+            abort_after_panic();
+        }
     }
 }
 

@@ -83,3 +83,20 @@ fn a_kernel_drops_a_buffer_while_the_host_frees_another() {
         Ok(())
     });
 }
+
+#[test]
+fn a_panic_under_the_lock_never_unwinds_past_a_buffer() {
+    let job = testing::Job::new(2).env("RANKWIRE_IPC", "off").expect_failure();
+    let finished = job.run(|world| -> Result<()> {
+        let mut buffer = stream()?.alloc::<u8>(1 << 20)?;
+        let broken = || -> std::io::Stderr { panic!("the log is broken") };
+        let subscriber = tracing_subscriber::fmt().with_writer(broken).finish();
+        tracing::subscriber::set_global_default(subscriber).unwrap();
+        // The fallback from `cuda-ipc` is logged.
+        match world.rank() {
+            0 => world.send(&buffer, 1, 0),
+            _ => world.recv(&mut buffer, 0, 0).map(drop),
+        }
+    });
+    finished.expect_output("a panic interrupted transfers");
+}
