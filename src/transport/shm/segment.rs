@@ -4,8 +4,9 @@
 //! It is a sparse anonymous file, so what is never used costs nothing, a crash leaves nothing
 //! behind, and the size of `/dev/shm` does not matter.
 
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 
@@ -77,22 +78,46 @@ impl Plan {
     }
 }
 
+/// This process's descriptors of one file. Closing any drops the locks of all its ranks, so they
+/// are closed together.
+type Descriptors = Mutex<Vec<OwnedFd>>;
+
+fn keep_open(inode: u64, file: OwnedFd) -> Arc<Descriptors> {
+    static OPEN: Mutex<Vec<(u64, Weak<Descriptors>)>> = Mutex::new(Vec::new());
+    let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+    open.retain(|(_, descriptors)| descriptors.strong_count() > 0);
+    let known = open.iter().filter(|(it, _)| *it == inode).find_map(|(_, it)| it.upgrade());
+    let descriptors = known.unwrap_or_default();
+    descriptors.lock().unwrap_or_else(PoisonError::into_inner).push(file);
+    open.push((inode, Arc::downgrade(&descriptors)));
+    descriptors
+}
+
 pub(crate) struct Segment {
     plan: Plan,
     pages: Pages,
-    file: OwnedFd,
+    /// One of `_descriptors`.
+    file: RawFd,
+    _descriptors: Arc<Descriptors>,
 }
 
 impl Segment {
     /// Maps the file and takes the lock that shows rank `seat` of the node to be alive.
     pub fn join(plan: Plan, file: OwnedFd, seat: usize) -> Result<Self> {
-        if fs::fstat(&file).map_or(true, |stat| stat.st_size as u64 != plan.len) {
+        let Some(stat) = fs::fstat(&file).ok().filter(|stat| stat.st_size as u64 == plan.len)
+        else {
             return Err(Error::new(
                 ErrorKind::Startup,
                 "the node's shared memory has the wrong size",
             ));
-        }
-        let segment = Self { pages: Pages::shared(file.as_fd(), plan.len)?, plan, file };
+        };
+        let pages = Pages::shared(file.as_fd(), plan.len)?;
+        let segment = Self {
+            plan,
+            pages,
+            file: file.as_raw_fd(),
+            _descriptors: keep_open(stat.st_ino, file),
+        };
         segment
             .lock(libc::F_SETLK, seat)
             .map_err(|error| Error::system("lock shared memory", error))?;
@@ -110,7 +135,7 @@ impl Segment {
         let mut lock: libc::flock = unsafe { std::mem::zeroed() };
         (lock.l_type, lock.l_start, lock.l_len) = (libc::F_WRLCK as _, seat as _, 1);
         // SAFETY: both commands take a pointer to a `flock`, and the descriptor is open.
-        match unsafe { libc::fcntl(self.file.as_raw_fd(), command, &raw mut lock) } {
+        match unsafe { libc::fcntl(self.file, command, &raw mut lock) } {
             0 => Ok(lock.l_type.into()),
             _ => Err(std::io::Error::last_os_error()),
         }
@@ -150,5 +175,21 @@ impl Segment {
             ranks * desk_size + (to as u64 * ranks + from as u64) * Ring::footprint(ring_size);
         // SAFETY: the plan sets these pages aside for this pair, and a new file reads as zeros.
         unsafe { Ring::at(self.pages.span().address + offset, ring_size) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rank_that_leaves_takes_no_lock_from_another_of_its_process() {
+        let plan = || Plan::new(&[4096; 2]);
+        let file = plan().create().unwrap();
+        let leaving = Segment::join(plan(), file.try_clone().unwrap(), 0).unwrap();
+        let staying = Segment::join(plan(), file, 1).unwrap();
+        drop(leaving);
+        // This kind of query sees the process's own locks, as another process would.
+        assert_eq!(staying.lock(libc::F_OFD_GETLK, 1).unwrap(), libc::F_WRLCK);
     }
 }
