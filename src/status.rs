@@ -62,7 +62,7 @@ impl fmt::Display for Path {
 }
 
 /// The envelope of a message that was sent, received or probed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Status {
     /// The sender's rank in the communicator.

@@ -11,7 +11,8 @@ use crate::proto::{ANY, Delivery, Envelope};
 use crate::{Config, Error, ErrorKind, Exchange, MAX_TAG, Path, Result, Stats, Status};
 
 /// Whom a receive listens to. A plain rank converts into it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Source {
     /// Any member of the communicator.
     Any,
@@ -26,7 +27,8 @@ impl From<usize> for Source {
 }
 
 /// Which tags a receive takes. A plain tag converts into it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Tag {
     /// Any tag.
     Any,

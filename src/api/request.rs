@@ -127,6 +127,9 @@ impl<B> Done<B> {
 ///
 /// Dropping it is safe. A send goes on. A receive is cancelled if it has not matched, and otherwise
 /// consumes its message; to time out without that risk, wait on `&mut request` and keep it.
+///
+/// # Panics
+/// If it is polled or waited for again after it has given its buffer back as a future.
 #[must_use = "a dropped receive is cancelled, and a dropped send's error is seen only at shutdown"]
 pub struct Request<B: Send + 'static> {
     comm: Comm,
