@@ -79,6 +79,9 @@ impl Config {
 /// device buffer with [`Device`](ErrorKind::Device). After an error a receive buffer's contents are
 /// arbitrary, unless it is [`Truncated`](ErrorKind::Truncated).
 ///
+/// A `tracing` subscriber that panics on an event of a running transfer aborts the process, because
+/// unwinding would free buffers that are in use.
+///
 /// The rank shuts down when its last communicator and request are dropped, or at [`shutdown`](Self::shutdown).
 #[derive(Clone)]
 pub struct Comm(pub(super) Arc<Group>);
