@@ -118,7 +118,7 @@ impl Partition {
     ///
     /// # Errors
     /// [`InvalidLayout`](crate::ErrorKind::InvalidLayout), naming both layouts and the byte, if one
-    /// in `receives` shares a byte with any other.
+    /// in `receives` shares a byte with any other. Also if there is no memory to list their runs.
     pub fn new(
         sends: impl IntoIterator<Item = Layout>,
         receives: impl IntoIterator<Item = Layout>,
@@ -127,10 +127,14 @@ impl Partition {
             (sends.into_iter().collect(), receives.into_iter().collect());
         receives.iter().try_for_each(Layout::check_disjoint)?;
         let all = sends.iter().chain(&receives).enumerate();
-        let runs = all.flat_map(|(index, layout)| {
+        let count = all.clone().fold(0, |sum, (_, layout)| layout.run_count().saturating_add(sum));
+        let mut runs = Vec::new();
+        runs.try_reserve_exact(count).map_err(|_| {
+            crate::layout::invalid(format!("{count} runs of bytes are too many to check"))
+        })?;
+        runs.extend(all.flat_map(|(index, layout)| {
             layout.runs(0, u64::MAX).map(move |(at, len)| (at, at + len as i64, index))
-        });
-        let mut runs: Vec<_> = runs.collect();
+        }));
         runs.sort_unstable();
         let name = |index: usize| match index.checked_sub(sends.len()) {
             Some(index) => format!("receive layout {index}"),
@@ -170,5 +174,17 @@ impl Partition {
         let sends = self.sends.iter().map(view).collect::<Result<_>>()?;
         let receives = self.receives.iter().map(|layout| Ok(ViewMut(view(layout)?, PhantomData)));
         Ok((sends, receives.collect::<Result<_>>()?))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn more_runs_than_memory_holds_are_refused() {
+        let endless = Layout::strided(0, 1, &[(1 << 58, 2)]).unwrap();
+        let error = Partition::new([endless], []).unwrap_err();
+        assert!(error.to_string().contains("too many to check"), "{error}");
     }
 }

@@ -15,6 +15,11 @@ pub(crate) struct Runs<'a> {
 }
 
 impl Layout {
+    /// How many runs the whole message has.
+    pub(crate) fn run_count(&self) -> usize {
+        self.0.dimensions.iter().fold(self.0.pieces.len(), |runs, by| runs * by.count as usize)
+    }
+
     /// The runs that hold message bytes `skip..skip + len`, cut short at the layout's end.
     pub(crate) fn runs(&self, skip: u64, len: u64) -> Runs<'_> {
         let shape = &*self.0;
