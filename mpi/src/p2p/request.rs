@@ -18,6 +18,9 @@ pub const SENT: RequestHandle = RequestHandle(MPI_REQUEST_NULL.0 + 1);
 /// How long `MPI_Finalize` waits for freed receives, once every rank has made all its sends.
 const GRACE: Duration = Duration::from_secs(2);
 
+/// The passes of progress in which a rank can ask itself something and hear the answer.
+const ROUND_TRIP: usize = 3;
+
 pub static REQUESTS: Table<RequestHandle, Entry> = Table::new();
 
 /// The operations whose handles were freed before they ended. Dropping a receive would cancel it.
@@ -111,6 +114,8 @@ impl Activity {
             Self::Many { parts, cancellable: true, .. } => parts.iter().for_each(|it| it.cancel()),
             _ => {}
         }
+        // Programs expect the very next test to know the fate of a send to their own rank.
+        (0..ROUND_TRIP).take_while(|_| !self.is_over()).for_each(drop);
     }
 
     fn take(&mut self) -> Self {

@@ -156,6 +156,8 @@ static void a_send_can_be_cancelled(void) {
     MPI_Wait(&request, &status), CHECK(cancelled(&status));
     MPI_Barrier(WORLD);
     MPI_Iprobe(left, 9, WORLD, &n, &status), CHECK(!n);
+    MPI_Issend(data, 1, MPI_INT, rank, 9, WORLD, &request), MPI_Cancel(&request);
+    MPI_Test(&request, &n, &status), CHECK(n && cancelled(&status));
 }
 
 TESTS(messages, handles, datatypes, the_rest, truncation, handlers, a_send_can_be_cancelled)
