@@ -49,7 +49,8 @@ impl<'a> Function<'a> {
             format!(
                 "/// See the MPI standard.\n///\n/// # Safety\n\
                  /// Each pointer is null or as the standard requires.\n#[unsafe(no_mangle)]\n\
-                 pub unsafe extern \"C\" fn {prefix}_{name}({parameters}) -> {returns} {{\n{body}\n}}\n"
+                 pub unsafe extern \"C\" fn {prefix}_{name}({parameters}) \
+                 -> {returns} {{\n{body}\n}}\n"
             )
         };
         export("MPI") + &export("PMPI")

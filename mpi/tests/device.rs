@@ -1,4 +1,4 @@
-//! Device pointers through the C functions, on the emulated device, which faults if the host touches it.
+//! Device pointers through the C functions, on the emulated device, which the host cannot touch.
 
 use std::ffi::c_int;
 use std::ptr::{null, null_mut};

@@ -31,7 +31,10 @@ macro_rules! operators {
             type Output = Self;
 
             fn $method(mut self, other: Self) -> Self {
-                x87!(&raw mut self, &raw const other, $instruction, "fstp tbyte ptr [{left}]", "fstp st(0)";);
+                x87!(
+                    &raw mut self, &raw const other,
+                    $instruction, "fstp tbyte ptr [{left}]", "fstp st(0)";
+                );
                 self
             }
         }
@@ -49,7 +52,8 @@ impl PartialOrd for LongDouble {
     fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
         let (unordered, below, above): (u8, u8, u8);
         x87!(
-            self, other, "fucomip st, st(1)", "fstp st(0)", "setp {nan}", "setb {below}", "seta {above}";
+            self, other,
+            "fucomip st, st(1)", "fstp st(0)", "setp {nan}", "setb {below}", "seta {above}";
             nan = out(reg_byte) unordered, below = out(reg_byte) below, above = out(reg_byte) above,
         );
         (unordered == 0).then(|| above.cmp(&below))

@@ -1,5 +1,5 @@
 //! Reductions. They are computed in host memory, in the order of the ranks, by a tree that depends
-//! only on their number, so that a floating-point result is the same in every run and on every rank.
+//! only on their number, so that a floating-point result is the same in every run.
 
 use std::ffi::c_int;
 

@@ -241,7 +241,11 @@ macro_rules! families {
         $($(families!($name, $manner, $shape $parameters);)*)*
     };
     ($name:ident, $manner:ident, $shape:ident($($parameter:ident: $type:ty),*)) => {
-        pub fn $name(count: c_int, mut handles: Array<RequestHandle>, $($parameter: $type),*) -> Result {
+        pub fn $name(
+            count: c_int,
+            mut handles: Array<RequestHandle>,
+            $($parameter: $type),*
+        ) -> Result {
             $shape(handles.write(count.count()?)?, $($parameter,)* Manner::$manner)
         }
     };

@@ -137,7 +137,7 @@ impl Activity {
         }
     }
 
-    /// Makes progress, and gives a part that is still running, to wait for outside the table's lock.
+    /// Makes progress, and gives a part that still runs, to wait for outside the table's lock.
     pub fn running_part(&mut self) -> Option<Arc<dyn Part>> {
         match *self {
             Self::Many { ref parts, .. } => parts.iter().find(|part| !part.is_over()).cloned(),

@@ -48,13 +48,13 @@ static inline void start(int level) {
 }
 
 /* Runs each test on every rank, one after the other. Any argument asks for MPI_THREAD_MULTIPLE. */
-#define TESTS(...)                                                        \
-    int main(int argc, char **argv) {                                     \
-        void (*tests[])(void) = {__VA_ARGS__};                            \
-        start(argc > 1 && argv[1] ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE); \
-        for (int i = 0; i < COUNT(tests); i++) {                          \
-            tests[i]();                                                   \
-            MPI_Barrier(WORLD);                                           \
-        }                                                                 \
-        return MPI_Finalize();                                            \
+#define TESTS(...)                                                                                 \
+    int main(int argc, char **argv) {                                                              \
+        void (*tests[])(void) = {__VA_ARGS__};                                                     \
+        start(argc > 1 && argv[1] ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE);                      \
+        for (int i = 0; i < COUNT(tests); i++) {                                                   \
+            tests[i]();                                                                            \
+            MPI_Barrier(WORLD);                                                                    \
+        }                                                                                          \
+        return MPI_Finalize();                                                                     \
     }

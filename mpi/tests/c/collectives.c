@@ -5,7 +5,8 @@
 #include "check.h"
 
 enum { LARGE = 20000, MOST_RANKS = 8, ROOM = (LARGE + MOST_RANKS * 3) * MOST_RANKS };
-static int one[LARGE + MOST_RANKS * 2], all[ROOM], other[ROOM], counts[MOST_RANKS], places[MOST_RANKS];
+static int one[LARGE + MOST_RANKS * 2], all[ROOM], other[ROOM], counts[MOST_RANKS],
+    places[MOST_RANKS];
 
 static int value(int from, int to, int i) { return from * 1000003 + to * 10007 + i; }
 
@@ -82,54 +83,65 @@ static void blocks_are_placed_by_extent(void) {
 }
 
 /* Rank r gives `term`; the result must be what C makes of `step` over the ranks in turn. */
-#define FOLDS(type, datatype, op, term, step)                      \
-    do {                                                           \
-        int r = rank;                                              \
-        type mine = (term), got, a;                                \
-        MPI_Allreduce(&mine, &got, 1, datatype, op, WORLD);        \
-        for (r = 0, a = (term), r = 1; r < size; r++) {            \
-            type b = (term);                                       \
-            a = (step);                                            \
-        }                                                          \
-        CHECK(got == a);                                           \
+#define FOLDS(type, datatype, op, term, step)                                                      \
+    do {                                                                                           \
+        int r = rank;                                                                              \
+        type mine = (term), got, a;                                                                \
+        MPI_Allreduce(&mine, &got, 1, datatype, op, WORLD);                                        \
+        for (r = 0, a = (term), r = 1; r < size; r++) {                                            \
+            type b = (term);                                                                       \
+            a = (step);                                                                            \
+        }                                                                                          \
+        CHECK(got == a);                                                                           \
     } while (0)
 
-#define REAL(type, datatype)                                       \
-    FOLDS(type, datatype, MPI_SUM, r * 3 - 4, a + b);              \
-    FOLDS(type, datatype, MPI_PROD, r % 3 + 2, a * b);             \
-    FOLDS(type, datatype, MPI_MIN, 1 - r, a < b ? a : b);          \
+#define REAL(type, datatype)                                                                       \
+    FOLDS(type, datatype, MPI_SUM, r * 3 - 4, a + b);                                              \
+    FOLDS(type, datatype, MPI_PROD, r % 3 + 2, a * b);                                             \
+    FOLDS(type, datatype, MPI_MIN, 1 - r, a < b ? a : b);                                          \
     FOLDS(type, datatype, MPI_MAX, 1 - r, a > b ? a : b)
 
-#define INTEGER(type, datatype)                                    \
-    REAL(type, datatype);                                          \
-    FOLDS(type, datatype, MPI_BAND, ~(1 << r), a & b);             \
-    FOLDS(type, datatype, MPI_BOR, 3 << r, a | b);                 \
-    FOLDS(type, datatype, MPI_BXOR, 3 << r, a ^ b);                \
-    FOLDS(type, datatype, MPI_LAND, r + 1, a && b);                \
-    FOLDS(type, datatype, MPI_LOR, r & 2, a || b);                 \
+#define INTEGER(type, datatype)                                                                    \
+    REAL(type, datatype);                                                                          \
+    FOLDS(type, datatype, MPI_BAND, ~(1 << r), a &b);                                              \
+    FOLDS(type, datatype, MPI_BOR, 3 << r, a | b);                                                 \
+    FOLDS(type, datatype, MPI_BXOR, 3 << r, a ^ b);                                                \
+    FOLDS(type, datatype, MPI_LAND, r + 1, a && b);                                                \
+    FOLDS(type, datatype, MPI_LOR, r & 2, a || b);                                                 \
     FOLDS(type, datatype, MPI_LXOR, r, !a != !b)
 
-#define LOCATES(type, datatype)                                                      \
-    do {                                                                             \
-        struct { type value; int index; } mine[2] = {{rank / 2, rank}, {-rank, rank}}, got[2]; \
-        MPI_Allreduce(mine, got, 2, datatype, MPI_MINLOC, WORLD);                    \
-        CHECK(got[0].index == 0 && got[1].index == size - 1 && got[1].value == 1 - size); \
-        MPI_Allreduce(mine, got, 2, datatype, MPI_MAXLOC, WORLD);                    \
-        CHECK(got[0].index == (size - 1) / 2 * 2 && got[1].index == 0);              \
+#define LOCATES(type, datatype)                                                                    \
+    do {                                                                                           \
+        struct {                                                                                   \
+            type value;                                                                            \
+            int index;                                                                             \
+        } mine[2] = {{rank / 2, rank}, {-rank, rank}}, got[2];                                     \
+        MPI_Allreduce(mine, got, 2, datatype, MPI_MINLOC, WORLD);                                  \
+        CHECK(got[0].index == 0 && got[1].index == size - 1 && got[1].value == 1 - size);          \
+        MPI_Allreduce(mine, got, 2, datatype, MPI_MAXLOC, WORLD);                                  \
+        CHECK(got[0].index == (size - 1) / 2 * 2 && got[1].index == 0);                            \
     } while (0)
 
 static void predefined_operations(void) {
-    INTEGER(signed char, MPI_SIGNED_CHAR); INTEGER(unsigned char, MPI_UNSIGNED_CHAR);
-    INTEGER(short, MPI_SHORT); INTEGER(uint16_t, MPI_UINT16_T);
-    INTEGER(int, MPI_INT); INTEGER(unsigned, MPI_UNSIGNED);
-    INTEGER(long, MPI_LONG); INTEGER(uint64_t, MPI_UINT64_T);
-    REAL(float, MPI_FLOAT); REAL(double, MPI_DOUBLE);
+    INTEGER(signed char, MPI_SIGNED_CHAR);
+    INTEGER(unsigned char, MPI_UNSIGNED_CHAR);
+    INTEGER(short, MPI_SHORT);
+    INTEGER(uint16_t, MPI_UINT16_T);
+    INTEGER(int, MPI_INT);
+    INTEGER(unsigned, MPI_UNSIGNED);
+    INTEGER(long, MPI_LONG);
+    INTEGER(uint64_t, MPI_UINT64_T);
+    REAL(float, MPI_FLOAT);
+    REAL(double, MPI_DOUBLE);
     FOLDS(bool, MPI_C_BOOL, MPI_LXOR, r % 2, a != b);
     FOLDS(unsigned char, MPI_BYTE, MPI_BOR, 1 << r, a | b);
     FOLDS(float complex, MPI_C_FLOAT_COMPLEX, MPI_SUM, r + 2 * I, a + b);
     FOLDS(double complex, MPI_C_DOUBLE_COMPLEX, MPI_PROD, r + 2 * I, a * b);
-    LOCATES(short, MPI_SHORT_INT); LOCATES(int, MPI_2INT); LOCATES(long, MPI_LONG_INT);
-    LOCATES(float, MPI_FLOAT_INT); LOCATES(double, MPI_DOUBLE_INT);
+    LOCATES(short, MPI_SHORT_INT);
+    LOCATES(int, MPI_2INT);
+    LOCATES(long, MPI_LONG_INT);
+    LOCATES(float, MPI_FLOAT_INT);
+    LOCATES(double, MPI_DOUBLE_INT);
 #ifdef __x86_64__
     REAL(long double, MPI_LONG_DOUBLE);
     FOLDS(long double, MPI_LONG_DOUBLE, MPI_SUM, r ? 0x1p-60L : 1, a + b);

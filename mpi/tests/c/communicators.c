@@ -35,7 +35,8 @@ static void works(MPI_Comm comm, int place, int members) {
     int got;
     MPI_Comm_rank(comm, &got), EQUAL(got, place);
     MPI_Comm_size(comm, &got), EQUAL(got, members);
-    MPI_Sendrecv(&place, 1, MPI_INT, (place + 1) % members, 0, &got, 1, MPI_INT, MPI_ANY_SOURCE, 0, comm, &status);
+    MPI_Sendrecv(&place, 1, MPI_INT, (place + 1) % members, 0, &got, 1, MPI_INT, MPI_ANY_SOURCE, 0,
+                 comm, &status);
     EQUAL(got, (place + members - 1) % members), EQUAL(status.MPI_SOURCE, got);
     MPI_Allreduce(&place, &got, 1, MPI_INT, MPI_MAX, comm), EQUAL(got, members - 1);
     if (comm != MPI_COMM_SELF) MPI_Comm_free(&comm), CHECK(comm == MPI_COMM_NULL);
@@ -56,7 +57,8 @@ static void making(void) {
     MPI_Comm_split(WORLD, 0, -rank, &comm), EQUAL(compared(comm), MPI_SIMILAR);
     works(comm, size - 1 - rank, size);
     MPI_Comm_split(WORLD, rank % 2, 0, &comm), works(comm, rank / 2, (size + 1 - rank % 2) / 2);
-    MPI_Comm_split_type(WORLD, rank ? MPI_COMM_TYPE_SHARED : MPI_UNDEFINED, 0, MPI_INFO_NULL, &comm);
+    MPI_Comm_split_type(WORLD, rank ? MPI_COMM_TYPE_SHARED : MPI_UNDEFINED, 0, MPI_INFO_NULL,
+                        &comm);
     if (rank) works(comm, rank - 1, size - 1);
     else CHECK(comm == MPI_COMM_NULL);
     MPI_Group_incl(everyone, 2, (int[]){2, 0}, &group);
@@ -72,7 +74,8 @@ static void messages_keep_to_their_communicator(void) {
     int got[2], flag;
     MPI_Comm_dup(WORLD, &comm);
     MPI_Irecv(&got[0], 1, MPI_INT, MPI_ANY_SOURCE, MPI_ANY_TAG, comm, &requests[0]);
-    MPI_Sendrecv(&rank, 1, MPI_INT, right, 0, &got[1], 1, MPI_INT, left, 0, WORLD, MPI_STATUS_IGNORE);
+    MPI_Sendrecv(&rank, 1, MPI_INT, right, 0, &got[1], 1, MPI_INT, left, 0, WORLD,
+                 MPI_STATUS_IGNORE);
     MPI_Bcast(&got[1], 1, MPI_INT, 0, comm);
     MPI_Test(&requests[0], &flag, MPI_STATUS_IGNORE), CHECK(!flag);
     MPI_Barrier(comm);
@@ -87,7 +90,8 @@ static void names(void) {
     int n;
     MPI_Comm_get_name(WORLD, name, &n), CHECK(!strcmp(name, "MPI_COMM_WORLD") && n == 14);
     MPI_Comm_dup(WORLD, &comm), MPI_Comm_get_name(comm, name, &n), EQUAL(n, 0);
-    MPI_Comm_set_name(comm, "halo"), MPI_Comm_get_name(comm, name, &n), CHECK(!strcmp(name, "halo"));
+    MPI_Comm_set_name(comm, "halo"), MPI_Comm_get_name(comm, name, &n),
+        CHECK(!strcmp(name, "halo"));
     CHECK(MPI_Comm_fromint(MPI_Comm_toint(comm)) == comm);
     MPI_Comm_free(&comm);
 }

@@ -24,7 +24,8 @@ static void picks(MPI_Datatype type, MPI_Aint lower, MPI_Aint extent, int n, con
 }
 
 #define INTS(...) ((int[]){__VA_ARGS__})
-#define PICKS(lower, extent, ...) picks(type, lower, extent, COUNT(INTS(__VA_ARGS__)), INTS(__VA_ARGS__))
+#define PICKS(lower, extent, ...)                                                                  \
+    picks(type, lower, extent, COUNT(INTS(__VA_ARGS__)), INTS(__VA_ARGS__))
 
 static void constructors(void) {
     MPI_Datatype type, inner;
@@ -38,18 +39,23 @@ static void constructors(void) {
     MPI_Type_create_hindexed_block(2, 1, (MPI_Aint[]){8, 0}, MPI_INT, &type), PICKS(0, 12, 2, 0);
     MPI_Type_create_subarray(2, INTS(3, 4), INTS(2, 2), INTS(1, 2), MPI_ORDER_C, MPI_INT, &type);
     PICKS(0, 48, 6, 7, 10, 11);
-    MPI_Type_create_subarray(2, INTS(3, 4), INTS(2, 2), INTS(1, 2), MPI_ORDER_FORTRAN, MPI_INT, &type);
+    MPI_Type_create_subarray(2, INTS(3, 4), INTS(2, 2), INTS(1, 2), MPI_ORDER_FORTRAN, MPI_INT,
+                             &type);
     PICKS(0, 48, 7, 8, 10, 11);
     MPI_Type_create_resized(MPI_INT, 0, -8, &type), PICKS(0, -8, 0);
     MPI_Type_vector(3, 1, 4, MPI_INT, &inner);
     MPI_Type_create_resized(inner, 0, 4, &type), PICKS(0, 4, 0, 4, 8);
     MPI_Type_dup(inner, &type), PICKS(0, 36, 0, 4, 8);
-    MPI_Type_create_struct(2, INTS(1, 2), (MPI_Aint[]){4, 44}, (MPI_Datatype[]){inner, MPI_INT}, &type);
+    MPI_Type_create_struct(2, INTS(1, 2), (MPI_Aint[]){4, 44}, (MPI_Datatype[]){inner, MPI_INT},
+                           &type);
     MPI_Type_free(&inner), PICKS(4, 48, 1, 5, 9, 11, 12);
 }
 
 static void structs_are_padded_and_counted(void) {
-    struct particle { double mass; char kind; } from[2] = {{1.5, 'a'}, {2.5, 'b'}}, to[2] = {{0, 0}, {0, 0}};
+    struct particle {
+        double mass;
+        char kind;
+    } from[2] = {{1.5, 'a'}, {2.5, 'b'}}, to[2] = {{0, 0}, {0, 0}};
     MPI_Aint places[] = {0, offsetof(struct particle, kind)}, lower, extent;
     MPI_Datatype type;
     char packed[100];
@@ -105,7 +111,8 @@ static void large_and_empty_types(void) {
     MPI_Type_size(type, &n), EQUAL(n, MPI_UNDEFINED);
     MPI_Type_size_c(type, &large), EQUAL(large, 12000000000);
     MPI_Type_free(&type);
-    MPI_Status_set_elements_c(&status, MPI_INT, 5000000000), EQUAL(count_of(&status, MPI_INT), MPI_UNDEFINED);
+    MPI_Status_set_elements_c(&status, MPI_INT, 5000000000),
+        EQUAL(count_of(&status, MPI_INT), MPI_UNDEFINED);
     MPI_Get_count_c(&status, MPI_INT, &large), EQUAL(large, 5000000000);
     MPI_Type_contiguous(0, MPI_INT, &type), MPI_Type_commit(&type);
     MPI_Sendrecv(NULL, 5, type, right, 0, NULL, 5, type, left, 0, WORLD, &status);
@@ -124,7 +131,8 @@ static void decoding(void) {
     CHECK(integers == 2 && addresses == 1 && types == 1 && combiner == MPI_COMBINER_HVECTOR);
     MPI_Type_get_contents(type, 2, 1, 1, got, &stride, &old);
     CHECK(got[0] == 2 && got[1] == 3 && stride == 40 && old == MPI_FLOAT);
-    MPI_Type_set_name(type, "rows"), MPI_Type_get_name(type, name, got), CHECK(!strcmp(name, "rows"));
+    MPI_Type_set_name(type, "rows"), MPI_Type_get_name(type, name, got),
+        CHECK(!strcmp(name, "rows"));
     MPI_Type_get_name(old, name, got), CHECK(!strcmp(name, "MPI_FLOAT") && *got == 9);
     MPI_Type_free(&type);
     MPI_Type_create_hvector_c(2, 3, 40, MPI_FLOAT, &type);
@@ -134,5 +142,5 @@ static void decoding(void) {
     MPI_Type_free(&type);
 }
 
-TESTS(constructors, structs_are_padded_and_counted, absolute_addresses, a_freed_type_serves_its_requests,
-      large_and_empty_types, decoding)
+TESTS(constructors, structs_are_padded_and_counted, absolute_addresses,
+      a_freed_type_serves_its_requests, large_and_empty_types, decoding)

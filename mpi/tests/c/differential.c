@@ -52,7 +52,9 @@ static MPI_Datatype random_type(MPI_Datatype basic, int depth) {
     switch (below(10)) {
     case 0: MPI_Type_contiguous(n, old, &type); break;
     case 1: MPI_Type_vector(n, len, sign * (len + below(3)), old, &type); break;
-    case 2: MPI_Type_create_hvector(n, len, sign * (len * extent + unit * below(3)), old, &type); break;
+    case 2:
+        MPI_Type_create_hvector(n, len, sign * (len * extent + unit * below(3)), old, &type);
+        break;
     case 3: MPI_Type_indexed(n, lengths, places, old, &type); break;
     case 4: MPI_Type_create_hindexed(n, lengths, bytes, old, &type); break;
     case 5: MPI_Type_create_indexed_block(n, len, places, old, &type); break;
@@ -63,8 +65,10 @@ static MPI_Datatype random_type(MPI_Datatype basic, int depth) {
         MPI_Type_create_resized(old, lower, extent + unit * (turn + below(3)), &type);
         break;
     default:
-        for (int i = 0; i < n; i++) places[i] = below(2), sides[i] = places[i] + lengths[i] + below(2);
-        MPI_Type_create_subarray(n, sides, lengths, places, sign > 0 ? MPI_ORDER_C : MPI_ORDER_FORTRAN, basic, &type);
+        for (int i = 0; i < n; i++)
+            places[i] = below(2), sides[i] = places[i] + lengths[i] + below(2);
+        MPI_Type_create_subarray(n, sides, lengths, places,
+                                 sign > 0 ? MPI_ORDER_C : MPI_ORDER_FORTRAN, basic, &type);
     }
     MPI_Type_free(&old);
     return type;
@@ -87,7 +91,8 @@ static struct side random_side(MPI_Datatype basic, int at_least, int owner) {
     if (owner != rank) return side;
     MPI_Type_get_extent(side.type, &lower, &extent);
     MPI_Type_get_true_extent(side.type, &true_lower, &true_extent);
-    observe("type: size %d, bounds %ld+%ld, data %ld+%ld\n", each, lower, extent, true_lower, true_extent);
+    observe("type: size %d, bounds %ld+%ld, data %ld+%ld\n", each, lower, extent, true_lower,
+            true_extent);
     side.span = true_extent + side.count * extent + 64;
     side.memory = malloc(side.span), side.base = side.memory + 32 - true_lower;
     for (size_t i = 0; i < side.span; i++) side.memory[i] = i * 7 + (i >> 8) + salt;
@@ -116,8 +121,8 @@ static struct message random_message(void) {
 }
 
 static void send(struct message *m, MPI_Comm comm, MPI_Request *request) {
-    int (*calls[])(const void *, int, MPI_Datatype, int, int, MPI_Comm, MPI_Request *) = {
-        MPI_Isend, MPI_Issend, MPI_Ibsend, MPI_Send_init};
+    int (*calls[])(const void *, int, MPI_Datatype, int, int, MPI_Comm,
+                   MPI_Request *) = {MPI_Isend, MPI_Issend, MPI_Ibsend, MPI_Send_init};
     if (m->mode == 4) {
         int position = 0;
         unsigned char *packed = malloc(m->out.bytes + 1);
@@ -126,12 +131,14 @@ static void send(struct message *m, MPI_Comm comm, MPI_Request *request) {
         EQUAL(MPI_Isend(packed, position, MPI_PACKED, m->to, m->tag, comm, request), MPI_SUCCESS);
         return;
     }
-    EQUAL(calls[m->mode](m->out.base, m->out.count, m->out.type, m->to, m->tag, comm, request), MPI_SUCCESS);
+    EQUAL(calls[m->mode](m->out.base, m->out.count, m->out.type, m->to, m->tag, comm, request),
+          MPI_SUCCESS);
     if (m->mode == 3) MPI_Start(request);
 }
 
 /* Receives are made in the order of the sends, so a wildcard has only one message to match. */
-static void receive(struct message *m, int source, int may_block, MPI_Comm comm, MPI_Request *request) {
+static void receive(struct message *m, int source, int may_block, MPI_Comm comm,
+                    MPI_Request *request) {
     int tag = m->any_tag ? MPI_ANY_TAG : m->tag;
     MPI_Message found;
     switch (may_block ? m->style : 0) {
@@ -140,7 +147,9 @@ static void receive(struct message *m, int source, int may_block, MPI_Comm comm,
         MPI_Probe(source, tag, comm, &m->status);
         observe("probe: tag %d, %d elements\n", m->status.MPI_TAG, count_of(&m->status, m->basic));
         /* fall through */
-    case 2: m->code = MPI_Recv(m->in.base, m->in.count, m->in.type, source, tag, comm, &m->status); break;
+    case 2:
+        m->code = MPI_Recv(m->in.base, m->in.count, m->in.type, source, tag, comm, &m->status);
+        break;
     default:
         MPI_Mprobe(source, tag, comm, &found, &m->status);
         MPI_Imrecv(m->in.base, m->in.count, m->in.type, &found, request);
@@ -153,12 +162,14 @@ static void complete(struct message *messages, int n, MPI_Request *requests, int
         int indices[MOST_MESSAGES], ended = 1, flag = 1, code;
         if (how == 0) code = MPI_Waitany(n, requests, indices, statuses);
         else if (how == 1) code = MPI_Testany(n, requests, indices, &flag, statuses);
-        else code = (how == 2 ? MPI_Waitsome : MPI_Testsome)(n, requests, &ended, indices, statuses);
+        else
+            code = (how == 2 ? MPI_Waitsome : MPI_Testsome)(n, requests, &ended, indices, statuses);
         if (!flag) continue;
         if ((how < 2 ? indices[0] : ended) == MPI_UNDEFINED) return;
         for (int i = 0; i < ended; i++) {
             messages[indices[i]].status = statuses[i];
-            messages[indices[i]].code = class_of(code) == MPI_ERR_IN_STATUS ? statuses[i].MPI_ERROR : code;
+            messages[indices[i]].code =
+                class_of(code) == MPI_ERR_IN_STATUS ? statuses[i].MPI_ERROR : code;
         }
     }
 }
@@ -166,7 +177,8 @@ static void complete(struct message *messages, int n, MPI_Request *requests, int
 static void traffic(MPI_Comm comm) {
     struct message messages[MOST_MESSAGES];
     MPI_Request sends[MOST_MESSAGES], receives[MOST_MESSAGES];
-    int n = 1 + below(MOST_MESSAGES), posted_first = below(2), how = below(4), wild = below(2), senders = 0;
+    int n = 1 + below(MOST_MESSAGES), posted_first = below(2), how = below(4), wild = below(2),
+        senders = 0;
     for (int i = 0; i < n; i++) {
         messages[i] = random_message(), sends[i] = receives[i] = MPI_REQUEST_NULL;
         if (messages[i].to == rank) senders |= 1 << messages[i].from;
@@ -188,17 +200,19 @@ static void traffic(MPI_Comm comm) {
     for (struct message *m = messages; m < messages + n; m++) {
         if (sends[m - messages] != MPI_REQUEST_NULL) MPI_Request_free(&sends[m - messages]);
         if (m->to == rank) {
-            observe("receive: class %d, source %d, tag %d\n", class_of(m->code), m->status.MPI_SOURCE, m->status.MPI_TAG);
+            observe("receive: class %d, source %d, tag %d\n", class_of(m->code),
+                    m->status.MPI_SOURCE, m->status.MPI_TAG);
             EQUAL(class_of(m->code), m->too_long ? MPI_ERR_TRUNCATE : MPI_SUCCESS);
         }
         if (m->to == rank && !m->too_long) {
             int elements;
             MPI_Get_elements(&m->status, m->in.type, &elements);
-            observe("count %d, %d elements, bytes %08x\n", count_of(&m->status, m->in.type), elements,
-                    hash(m->in.memory, m->in.span));
+            observe("count %d, %d elements, bytes %08x\n", count_of(&m->status, m->in.type),
+                    elements, hash(m->in.memory, m->in.span));
         }
         if (m->from == rank) observe("sent %08x\n", hash(m->out.memory, m->out.span));
-        free(m->out.memory), free(m->in.memory), MPI_Type_free(&m->out.type), MPI_Type_free(&m->in.type);
+        free(m->out.memory), free(m->in.memory), MPI_Type_free(&m->out.type),
+            MPI_Type_free(&m->in.type);
     }
     MPI_Barrier(comm);
 }
@@ -232,7 +246,8 @@ int main(int argc, char **argv) {
     int n;
     state = argc > 1 ? strtoull(argv[1], NULL, 10) : 0;
     start(below(2) ? MPI_THREAD_SINGLE : MPI_THREAD_MULTIPLE);
-    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN), MPI_Comm_set_errhandler(MPI_COMM_SELF, MPI_ERRORS_RETURN);
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN),
+        MPI_Comm_set_errhandler(MPI_COMM_SELF, MPI_ERRORS_RETURN);
     MPI_Comm_dup(WORLD, &comms[1]);
     MPI_Buffer_attach(room, sizeof room);
     for (int round = 0; round < ROUNDS; round++) {
@@ -244,6 +259,7 @@ int main(int argc, char **argv) {
     if (rank) MPI_Send(log_text, logged + 1, MPI_CHAR, 0, 0, WORLD);
     else printf("%.8s\n%s", version, log_text);
     for (int from = 1; rank == 0 && from < size; from++)
-        MPI_Recv(log_text, LOG_BYTES, MPI_CHAR, from, 0, WORLD, MPI_STATUS_IGNORE), fputs(log_text, stdout);
+        MPI_Recv(log_text, LOG_BYTES, MPI_CHAR, from, 0, WORLD, MPI_STATUS_IGNORE),
+            fputs(log_text, stdout);
     return MPI_Finalize();
 }

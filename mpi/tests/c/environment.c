@@ -16,7 +16,8 @@ static void phase(int initialized, int finalized) {
     MPI_Initialized(&a), MPI_Finalized(&b), EQUAL(a, initialized), EQUAL(b, finalized);
     MPI_Get_version(&a, &b), CHECK(a == 5 && b == 0);
     MPI_Abi_get_version(&a, &b), CHECK(a == 1 && b == 0);
-    MPI_Get_library_version(text, &a), CHECK(!strncmp(text, "rankwire ", 9)), EQUAL(a, strlen(text));
+    MPI_Get_library_version(text, &a), CHECK(!strncmp(text, "rankwire ", 9)),
+        EQUAL(a, strlen(text));
     MPI_Error_string(MPI_ERR_TAG, text, &a), CHECK(strstr(text, "invalid tag"));
 }
 
@@ -70,7 +71,8 @@ int main(int argc, char **argv) {
     MPI_Info_create(&info), MPI_Info_set(info, "mpi_minimum_memory_alignment", "8192");
     MPI_Alloc_mem(100, info, &block), EQUAL((uintptr_t)block % 8192, 0);
     int highest = attribute(MPI_TAG_UB);
-    MPI_Sendrecv_replace(block, 100, MPI_CHAR, right, highest, left, highest, WORLD, MPI_STATUS_IGNORE);
+    MPI_Sendrecv_replace(block, 100, MPI_CHAR, right, highest, left, highest, WORLD,
+                         MPI_STATUS_IGNORE);
     MPI_Free_mem(block);
 
     MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, at_finalize, &key, NULL);
@@ -80,7 +82,8 @@ int main(int argc, char **argv) {
     out[sizeof out - 1] = 1;
     MPI_Buffer_attach(MPI_BUFFER_AUTOMATIC, 0);
     for (int i = 0; i < 2; i++)
-        MPI_Irecv(in[i], sizeof out, MPI_CHAR, left, 0, WORLD, &request), MPI_Request_free(&request);
+        MPI_Irecv(in[i], sizeof out, MPI_CHAR, left, 0, WORLD, &request),
+            MPI_Request_free(&request);
     MPI_Bsend(out, sizeof out, MPI_CHAR, right, 0, WORLD);
     MPI_Isend(out, sizeof out, MPI_CHAR, right, 0, WORLD, &request), MPI_Request_free(&request);
     MPI_Finalize();

@@ -21,7 +21,8 @@ static void messages(void) {
     FAILS(MPI_Probe(0, -9, WORLD, &status), MPI_ERR_TAG);
     FAILS(MPI_Iprobe(0, 0, WORLD, NULL, &status), MPI_ERR_ARG);
     FAILS(MPI_Isend(data, 1, MPI_INT, 0, 0, WORLD, NULL), MPI_ERR_ARG);
-    FAILS(MPI_Sendrecv(data, 1, MPI_INT, 0, 0, data + 1, 1, MPI_INT, size, 0, WORLD, &status), MPI_ERR_RANK);
+    FAILS(MPI_Sendrecv(data, 1, MPI_INT, 0, 0, data + 1, 1, MPI_INT, size, 0, WORLD, &status),
+          MPI_ERR_RANK);
     FAILS(MPI_Get_count(NULL, MPI_INT, &n), MPI_ERR_ARG);
     FAILS(MPI_Waitall(-1, &request, &status), MPI_ERR_COUNT);
     FAILS(MPI_Waitall(1, NULL, &status), MPI_ERR_ARG);
@@ -72,7 +73,9 @@ static void datatypes(void) {
     FAILS(MPI_Type_vector_c(INT64_MAX, INT64_MAX, INT64_MIN, MPI_INT, &type), MPI_ERR_COUNT);
     FAILS(MPI_Type_create_resized(MPI_INT, INT64_MAX, INT64_MAX, &type), MPI_ERR_COUNT);
     FAILS(MPI_Type_indexed(1, NULL, data, MPI_INT, &type), MPI_ERR_ARG);
-    FAILS(MPI_Type_create_subarray(1, (int[]){4}, (int[]){3}, (int[]){2}, MPI_ORDER_C, MPI_INT, &type), MPI_ERR_ARG);
+    FAILS(MPI_Type_create_subarray(1, (int[]){4}, (int[]){3}, (int[]){2}, MPI_ORDER_C, MPI_INT,
+                                   &type),
+          MPI_ERR_ARG);
     MPI_Type_create_indexed_block(2, 2, (int[]){2, 3}, MPI_INT, &type);
     FAILS(MPI_Send(data, 1, type, 0, 0, WORLD), MPI_ERR_TYPE);
     MPI_Type_commit(&type);
@@ -115,18 +118,21 @@ static void truncation(void) {
     MPI_Request requests[3];
     MPI_Status statuses[3];
     int out[] = {1, 2, 3}, in[] = {0, 0, 0};
-    FAILS(MPI_Sendrecv(out, 3, MPI_INT, right, 4, in, 2, MPI_INT, left, 4, WORLD, &status), MPI_ERR_TRUNCATE);
+    FAILS(MPI_Sendrecv(out, 3, MPI_INT, right, 4, in, 2, MPI_INT, left, 4, WORLD, &status),
+          MPI_ERR_TRUNCATE);
     CHECK(status.MPI_SOURCE == left && status.MPI_TAG == 4 && in[1] == 2 && in[2] == 0);
     EQUAL(count_of(&status, MPI_INT), 2);
     MPI_Type_vector(2, 1, 2, MPI_INT, &type), MPI_Type_commit(&type);
-    FAILS(MPI_Sendrecv(out, 3, MPI_INT, right, 4, in, 1, type, left, 4, WORLD, &status), MPI_ERR_TRUNCATE);
+    FAILS(MPI_Sendrecv(out, 3, MPI_INT, right, 4, in, 1, type, left, 4, WORLD, &status),
+          MPI_ERR_TRUNCATE);
     EQUAL(in[2], 2);
     memset(statuses, 1, sizeof statuses);
     MPI_Isend(out, 3, MPI_INT, right, 5, WORLD, &requests[0]);
     MPI_Irecv(in, 1, MPI_INT, left, 5, WORLD, &requests[1]);
     MPI_Isendrecv(out, 3, MPI_INT, right, 6, data, 8, MPI_INT, left, 6, WORLD, &requests[2]);
     FAILS(MPI_Waitall(3, requests, statuses), MPI_ERR_IN_STATUS);
-    for (int i = 0; i < 3; i++) EQUAL(statuses[i].MPI_ERROR, i == 1 ? MPI_ERR_TRUNCATE : MPI_SUCCESS);
+    for (int i = 0; i < 3; i++)
+        EQUAL(statuses[i].MPI_ERROR, i == 1 ? MPI_ERR_TRUNCATE : MPI_SUCCESS);
     CHECK(statuses[2].MPI_TAG == 6 && count_of(&statuses[2], MPI_INT) == 3);
 }
 
@@ -143,7 +149,8 @@ static void handlers(void) {
     MPI_Comm_get_errhandler(child, &got), CHECK(got == handler);
     MPI_Comm_set_errhandler(MPI_COMM_SELF, got);
     MPI_Errhandler_free(&handler), MPI_Errhandler_free(&got);
-    MPI_Irecv(NULL, 0, MPI_INT, left, 0, child, &request), MPI_Send(data, 1, MPI_INT, right, 0, child);
+    MPI_Irecv(NULL, 0, MPI_INT, left, 0, child, &request),
+        MPI_Send(data, 1, MPI_INT, right, 0, child);
     FAILS(MPI_Wait(&request, &status), MPI_ERR_TRUNCATE);
     CHECK(blamed == child && last_code == MPI_ERR_TRUNCATE);
     FAILS(MPI_Type_size(MPI_DATATYPE_NULL, &n), MPI_ERR_TYPE), CHECK(blamed == MPI_COMM_SELF);

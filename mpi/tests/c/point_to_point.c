@@ -16,7 +16,8 @@ static void arrived(int n, int tag) {
 }
 
 static void every_mode(void) {
-    int (*blocking[])(const void *, int, MPI_Datatype, int, int, MPI_Comm) = {MPI_Send, MPI_Ssend, MPI_Rsend, MPI_Bsend};
+    int (*blocking[])(const void *, int, MPI_Datatype, int, int, MPI_Comm) = {MPI_Send, MPI_Ssend,
+                                                                              MPI_Rsend, MPI_Bsend};
     int (*started[])(const void *, MPI_Count, MPI_Datatype, int, int, MPI_Comm, MPI_Request *) = {
         MPI_Isend_c,     MPI_Issend_c,     MPI_Irsend_c,     MPI_Ibsend_c,
         MPI_Send_init_c, MPI_Ssend_init_c, MPI_Rsend_init_c, MPI_Bsend_init_c};
@@ -101,7 +102,8 @@ static void the_null_process(void) {
     int flag, last = rank == size - 1;
     MPI_Send(out, 5, MPI_INT, MPI_PROC_NULL, 0, WORLD);
     MPI_Recv(in, 5, MPI_INT, MPI_PROC_NULL, 0, WORLD, &status), nobody();
-    MPI_Irecv(in, 5, MPI_INT, MPI_PROC_NULL, 0, WORLD, &request), MPI_Wait(&request, &status), nobody();
+    MPI_Irecv(in, 5, MPI_INT, MPI_PROC_NULL, 0, WORLD, &request), MPI_Wait(&request, &status),
+        nobody();
     MPI_Iprobe(MPI_PROC_NULL, 0, WORLD, &flag, &status), CHECK(flag), nobody();
     MPI_Mprobe(MPI_PROC_NULL, 0, WORLD, &message, &status), nobody();
     CHECK(message == MPI_MESSAGE_NO_PROC);
@@ -126,7 +128,8 @@ static void probes(void) {
     MPI_Improbe(left, MPI_ANY_TAG, WORLD, &flag, &second, &status), CHECK(flag);
     MPI_Iprobe(left, MPI_ANY_TAG, WORLD, &flag, &status), CHECK(!flag);
     MPI_Mrecv(in, 3, MPI_INT, &second, &status), arrived(3, 6);
-    MPI_Imrecv(in, LARGE, MPI_INT, &first, &receive), MPI_Wait(&receive, &status), arrived(LARGE, 5);
+    MPI_Imrecv(in, LARGE, MPI_INT, &first, &receive), MPI_Wait(&receive, &status),
+        arrived(LARGE, 5);
     MPI_Waitall(2, sends, MPI_STATUSES_IGNORE);
 }
 
@@ -153,14 +156,16 @@ static void waits_and_tests(void) {
     MPI_Request requests[4] = {MPI_REQUEST_NULL};
     MPI_Status statuses[4];
     int index, flag, n, indices[4];
-    for (int tag = 1; tag < 4; tag++) MPI_Irecv(&in[tag], 1, MPI_INT, left, tag, WORLD, &requests[tag]);
+    for (int tag = 1; tag < 4; tag++)
+        MPI_Irecv(&in[tag], 1, MPI_INT, left, tag, WORLD, &requests[tag]);
     MPI_Testany(4, requests, &index, &flag, &status), CHECK(!flag && index == MPI_UNDEFINED);
     MPI_Testsome(4, requests, &n, indices, statuses), EQUAL(n, 0);
     MPI_Barrier(WORLD);
     MPI_Send(out, 1, MPI_INT, right, 2, WORLD);
     for (flag = 0; !flag;) MPI_Request_get_status(requests[2], &flag, &status);
     MPI_Request_get_status_any(4, requests, &index, &flag, &status), CHECK(flag && index == 2);
-    MPI_Request_get_status_some(4, requests, &n, indices, statuses), CHECK(n == 1 && indices[0] == 2);
+    MPI_Request_get_status_some(4, requests, &n, indices, statuses),
+        CHECK(n == 1 && indices[0] == 2);
     MPI_Request_get_status_all(4, requests, &flag, statuses), CHECK(!flag);
     MPI_Testall(4, requests, &flag, statuses), CHECK(!flag && requests[2] != MPI_REQUEST_NULL);
     MPI_Waitany(4, requests, &index, &status), CHECK(index == 2 && status.MPI_TAG == 2);
@@ -195,10 +200,11 @@ static void a_freed_send_is_delivered(void) {
     MPI_Request request;
     fill(LARGE);
     if (size < 2) return;
-    if (rank == 0) MPI_Isend(out, LARGE, MPI_INT, 1, 9, WORLD, &request), MPI_Request_free(&request);
+    if (rank == 0)
+        MPI_Isend(out, LARGE, MPI_INT, 1, 9, WORLD, &request), MPI_Request_free(&request);
     if (rank == 1) MPI_Recv(in, LARGE, MPI_INT, 0, 9, WORLD, &status), arrived(LARGE, 9);
 }
 
-TESTS(every_mode, a_synchronous_send_waits_for_its_receive, a_buffered_send_frees_its_buffer_at_once,
-      the_sendrecv_family, the_null_process, probes, persistent_requests, waits_and_tests,
-      freed_requests_go_on, a_freed_send_is_delivered)
+TESTS(every_mode, a_synchronous_send_waits_for_its_receive,
+      a_buffered_send_frees_its_buffer_at_once, the_sendrecv_family, the_null_process, probes,
+      persistent_requests, waits_and_tests, freed_requests_go_on, a_freed_send_is_delivered)
