@@ -1,6 +1,7 @@
 //! Probes, and the receives of matched probes.
 
 use std::ffi::c_int;
+use std::time::{Duration, Instant};
 
 use rankwire::Message;
 
@@ -13,6 +14,9 @@ use crate::comm::{CommRef, Communicator};
 use crate::datatype::Data;
 use crate::error::Result;
 use crate::table::Table;
+
+/// How long a rank waits for a message from itself, which device work may hold up.
+const OWN_MESSAGE: Duration = Duration::from_millis(100);
 
 static MESSAGES: Table<MessageHandle, (CommRef, Message)> = Table::new();
 
@@ -93,7 +97,13 @@ fn receive(
     }
     let comm = MESSAGES.with(|messages| messages.get(*handle).map(|(comm, _)| comm.clone()))?;
     let data = Data::new(base, count, datatype).map_err(|failure| failure.on(&comm))?;
-    let request = MESSAGES.free(handle)?.1.irecv(data.raw);
+    let (_, message) = MESSAGES.free(handle)?;
+    let at_once = message.status().source == comm.public.rank() && !data.raw.is_on_device();
+    let request = message.irecv(data.raw);
+    if at_once {
+        // Other libraries copy it on the spot, and some programs free its buffer after one test.
+        rankwire::wait_all_until([&request], Instant::now() + OWN_MESSAGE);
+    }
     Ok((comm, Activity::One { request, role: Role::Receive(data.bytes) }))
 }
 

@@ -131,6 +131,11 @@ static void probes(void) {
     MPI_Imrecv(in, LARGE, MPI_INT, &first, &receive), MPI_Wait(&receive, &status),
         arrived(LARGE, 5);
     MPI_Waitall(2, sends, MPI_STATUSES_IGNORE);
+
+    MPI_Issend(out, 3, MPI_INT, rank, 5, WORLD, &sends[0]);
+    MPI_Mprobe(rank, 5, WORLD, &first, &status), MPI_Imrecv(in, 3, MPI_INT, &first, &receive);
+    MPI_Test(&receive, &flag, &status), CHECK(flag && in[0] == rank);
+    MPI_Wait(&sends[0], &status);
 }
 
 static void persistent_requests(void) {
