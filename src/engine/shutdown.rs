@@ -18,11 +18,11 @@ impl Engine {
         guard.closed = true;
         guard.proto.begin_closing(hurried);
         guard.proto.news += 1;
-        guard.wait(Call::new("shutdown", None), |state| {
-            state.proto.continue_closing().then_some(())
-        });
-        // What has arrived by now is worth a mention, and a newly heard peer is owed its `Closing`.
+        let mut is_over = |state: &mut State| state.proto.continue_closing().then_some(());
+        guard.wait(Call::new("shutdown", None), &mut is_over);
+        // What has arrived by now is worth a mention, and may be owed an answer.
         (0..1000).take_while(|_| guard.progress()).for_each(drop);
+        guard.wait(Call::new("shutdown", None), is_over);
         guard.stopped = true;
         guard.proto.news += 1;
         if guard.driver == Driver::Background {

@@ -84,6 +84,7 @@ fn introduce(settings: &Settings, size: usize) -> Result<(Card, Doorbell)> {
         hash(boot_id.unwrap_or_else(|_| rustix::system::uname().nodename().to_bytes().to_vec()));
     let network =
         hash((host, std::fs::metadata("/proc/thread-self/ns/net").map(|it| it.ino()).ok()));
+    let page = rustix::param::page_size() as u64;
     let doorbell = random()?;
     let alone = settings.force_ofi.then_some(doorbell);
     let card = Card {
@@ -91,7 +92,7 @@ fn introduce(settings: &Settings, size: usize) -> Result<(Card, Doorbell)> {
         network,
         node: hash((network, rustix::process::geteuid().as_raw(), &settings.node, alone)),
         process: *PROCESS ^ u64::from(std::process::id()),
-        staging: (settings.staging_size / 2) & !(rustix::param::page_size() as u64 - 1),
+        staging: (settings.staging_size / 2 / page).max(1) * page,
         budget: proto::budget(settings.unexpected_size, size),
         doorbell,
         secret: random()?,

@@ -98,6 +98,7 @@ impl<N: Transport, M: Memory> Proto<N, M> {
         }
         link.gone = Some(error.clone());
         self.departed.push(peer);
+        self.forfeited.retain(|_, (sender, _)| *sender != peer);
         self.news += 1;
         let mut verdicts = rustc_hash::FxHashMap::default();
         let waiting = self.requests.open().filter_map(|(id, request)| match request.state {

@@ -83,7 +83,7 @@ pub(crate) struct Proto<N, M> {
     requests: Requests,
     posted: Posted<RequestId>,
     /// Why these posted receives have ended early. Each keeps its place, to fail its message.
-    forfeited: FxHashMap<RequestId, String>,
+    forfeited: FxHashMap<RequestId, (Peer, String)>,
     unexpected: Unexpected<Arrival>,
     things: Things<Thing>,
     /// The two staging pools, then the ring of each device that has one.
@@ -307,7 +307,7 @@ impl<N: Transport, M: Memory> Proto<N, M> {
         if let Err(error) = outcome {
             // Otherwise its sender would wait for ever, or be matched by a later receive.
             if matches!(request.state, State::Posted(_)) && request.envelope.peer != ANY {
-                self.forfeited.insert(id, error.to_string());
+                self.forfeited.insert(id, (request.envelope.peer, error.to_string()));
                 return self.end(id, Err(error));
             }
             return self.abandon(id, error);

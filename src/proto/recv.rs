@@ -116,7 +116,7 @@ impl<N: Transport, M: Memory> Proto<N, M> {
 
     /// Gives a message to the receive that it matched, or else queues it.
     fn place(&mut self, matched: Option<RequestId>, envelope: Envelope, arrival: Arrival) {
-        if let Some(cause) = matched.and_then(|id| self.forfeited.remove(&id)) {
+        if let Some((_, cause)) = matched.and_then(|id| self.forfeited.remove(&id)) {
             return match arrival {
                 Arrival::Eager(payload) => self.consume(envelope.peer, payload.len() as u64),
                 Arrival::Offer(Offer { send, .. }) => {
