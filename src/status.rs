@@ -8,6 +8,8 @@ pub const MAX_TAG: u32 = i32::MAX as u32;
 /// The way a message travelled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
+// With a narrower one, a `Status` is copied in odd pieces that stall the small-message path.
+#[repr(u32)]
 pub enum Path {
     /// `self`: from a rank to itself.
     Own,

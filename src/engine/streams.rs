@@ -72,8 +72,9 @@ impl Engine {
         let parked = Parked::announce();
         // All marks come before any gate: two streams may share a hardware queue.
         let (mut marks, mut gates) = (Vec::new(), Vec::new());
-        let marked =
-            queues.iter().try_for_each(|it| it.device.mark(it.stream).map(|mark| marks.push(mark)));
+        let marked = queues
+            .iter()
+            .try_for_each(|it| it.device.mark_promptly(it.stream).map(|mark| marks.push(mark)));
         let turn = Turn::draw();
         let park =
             |it: &Queue| it.device.park(it.stream).map(|gate| gates.push((it.clone(), gate)));

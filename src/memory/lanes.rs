@@ -6,9 +6,6 @@ use super::accelerator::{Device, End, Mark, StreamId};
 use crate::transport::Token;
 use crate::{Error, Result};
 
-/// A lone copy this short is waited for, not queued behind.
-const PROMPT_UP_TO: u64 = 32 << 10;
-
 /// Each direction has its own stream, because the hardware runs them side by side.
 #[derive(Clone, Copy)]
 pub(super) enum Lane {
@@ -58,10 +55,11 @@ impl Lanes {
     }
 
     /// Has `token` reported, with `queued` or a later error, once the lane's present work is over.
-    /// `len` is the length of the latest copy.
-    pub fn report(&mut self, lane: Lane, token: Token, queued: Result<()>, len: u64) {
+    /// `last` is whether that work ends a message.
+    pub fn report(&mut self, lane: Lane, token: Token, queued: Result<()>, last: bool) {
         let queue = &mut self.queues[lane as usize];
-        let mark = match len <= PROMPT_UP_TO && queue.pending.is_empty() {
+        // Behind a longer queue, more work is likely to follow.
+        let mark = match last && queue.pending.len() <= 1 {
             true => self.device.mark_promptly(queue.stream),
             false => self.device.mark(queue.stream),
         };

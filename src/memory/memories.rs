@@ -106,7 +106,7 @@ impl Memories {
             let batched = if other.host { packers.copy(lanes, job) } else { None };
             batched.unwrap_or_else(|| lanes.copy(lane, to, from, job.len))
         });
-        lanes.report(lane, token, queued, job.len);
+        lanes.report(lane, token, queued, job.skip + job.len == job.total);
         self.pending += 1;
     }
 }
@@ -162,7 +162,7 @@ impl Memory for Memories {
         for Attached { lanes, packers, .. } in &mut self.devices {
             // SAFETY: the request does not end before `token` is reported.
             if let Some(queued) = unsafe { packers.settle(lanes, message) } {
-                lanes.report(Lane::OnDevice, token, queued, u64::MAX);
+                lanes.report(Lane::OnDevice, token, queued, true);
                 self.pending += 1;
                 return Copying::Pending;
             }

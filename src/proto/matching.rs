@@ -98,8 +98,8 @@ impl<T, const N: usize> Lists<T, N> {
     }
 
     #[inline(always)]
-    fn link(&mut self, at: u32, class: usize) {
-        let key = self.nodes[at as usize].envelope.widened(class);
+    fn link(&mut self, at: u32, envelope: Envelope, class: usize) {
+        let key = envelope.widened(class);
         let Some([_, last]) = self.ends.get(key) else { return self.ends.insert(key, [at, at]) };
         let last = std::mem::replace(last, at);
         self.nodes[at as usize].links[class][0] = last;
@@ -151,7 +151,7 @@ impl<T> Posted<T> {
     pub fn push(&mut self, pattern: Envelope, item: T) -> Ticket {
         self.in_class[pattern.class()] += 1;
         let at = self.lists.add(pattern, item);
-        self.lists.link(at, 0);
+        self.lists.link(at, pattern, 0);
         Ticket(at)
     }
 
@@ -208,7 +208,9 @@ impl<T> Unexpected<T> {
 
     pub fn push(&mut self, message: Envelope, item: T) {
         let at = self.lists.add(message, item);
-        (0..4).filter(|&class| self.indexed[class]).for_each(|class| self.lists.link(at, class));
+        (0..4)
+            .filter(|&class| self.indexed[class])
+            .for_each(|class| self.lists.link(at, message, class));
     }
 
     /// The oldest message that fits `pattern`.
@@ -263,7 +265,9 @@ impl<T> Unexpected<T> {
         let mut nodes: Vec<_> =
             self.lists.nodes.iter().map(|(at, node)| (node.order, at)).collect();
         nodes.sort_unstable();
-        nodes.into_iter().for_each(|(_, at)| self.lists.link(at as u32, class));
+        for (_, at) in nodes {
+            self.lists.link(at as u32, self.lists.nodes[at].envelope, class);
+        }
     }
 
     fn remove(&mut self, at: u32) -> (Envelope, T) {

@@ -47,6 +47,7 @@ fn default_chunk(path: Path, device_ends: usize, rails: u64, len: u64, alone: bo
     let (grain, most, among_others) = match (path, device_ends) {
         (Path::CudaRing, _) => return 32 * MIB,
         (Path::OfiDirect, _) if rails == 1 => return 8 * MIB,
+        (Path::OfiPipeline, _) if rails == 1 => (64 * KIB, MIB, MIB),
         (Path::OfiDirect | Path::OfiPipeline, _) => (64 * KIB, 2 * MIB, (len / 8).max(MIB)),
         (_, 0) => (8 * KIB, 256 * KIB, 256 * KIB),
         (_, 1) => (64 * KIB, 512 * KIB, 512 * KIB),
