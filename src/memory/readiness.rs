@@ -85,3 +85,25 @@ impl<T> Drop for Readiness<T> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::memory::emulated;
+
+    #[test]
+    fn a_mark_behind_a_gate_does_not_hide_the_one_before_it() {
+        let device = emulated::open(4).unwrap();
+        let queue = Queue { stream: device.create_stream(false).unwrap(), device: device.clone() };
+        let mark = || (device.mark(queue.stream).unwrap(), Turn::draw());
+        let (before, gate, behind) = (mark(), device.park(queue.stream).unwrap(), mark());
+        let mut readiness = Readiness::default();
+        readiness.push(&queue, behind.0, behind.1, "behind");
+        readiness.push(&queue, before.0, before.1, "before");
+        let mut pop = || readiness.pop().map(|(_, waiter, _)| waiter);
+        let while_parked = [pop(), pop()];
+        device.release(gate);
+        device.synchronize(queue.stream).unwrap();
+        assert_eq!((while_parked, pop()), ([Some("before"), None], Some("behind")));
+    }
+}

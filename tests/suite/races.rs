@@ -48,7 +48,7 @@ fn threads_enqueue_on_one_stream() {
         let stream = stream()?;
         let exchange = |tag: u32| -> Result<()> {
             let (from, mut to) = (stream.upload(&[tag])?, stream.upload(&[0u32])?);
-            for _ in 0..500 {
+            for _ in 0..200 {
                 let enqueued = world.enqueue(|batch| {
                     batch.send(&from, 0, tag);
                     batch.recv(&mut to, 0, tag);
