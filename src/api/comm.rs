@@ -156,9 +156,8 @@ impl Comm {
     ) -> Result<Status> {
         let (from, tag) = (from.into(), tag.into());
         // SAFETY: `buffer` lives, unused, until this returns.
-        if let Some(status) =
-            buffer.plain_mut().and_then(|into| unsafe { self.recv_plain(into, from, tag) })
-        {
+        let at_once = |into| unsafe { self.recv_plain(into, from, tag) };
+        if let Some(status) = buffer.plain_mut().and_then(at_once) {
             return Ok(status);
         }
         let pattern = self.pattern(from, tag)?;

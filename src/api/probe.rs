@@ -188,9 +188,9 @@ impl Drop for Message {
     fn drop(&mut self) {
         let Some(id) = self.id else { return };
         // SAFETY: the storage has no bytes.
-        if let Ok((mut guard, id)) =
-            unsafe { self.comm.engine().post(Action::RecvClaimed(id), Storage::default()) }
-        {
+        let posted =
+            unsafe { self.comm.engine().post(Action::RecvClaimed(id), Storage::default()) };
+        if let Ok((mut guard, id)) = posted {
             guard.orphan(id, Box::new(()));
         }
     }

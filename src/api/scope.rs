@@ -134,9 +134,8 @@ impl<'env> Scope<'_, 'env> {
     ) -> Pending<'_> {
         let (from, tag) = (from.into(), tag.into());
         // SAFETY: as in `start`.
-        if let Some(progress) =
-            unsafe { self.ledger.comm.irecv_plain(buffer.plain_mut(), from, tag) }
-        {
+        let posted = unsafe { self.ledger.comm.irecv_plain(buffer.plain_mut(), from, tag) };
+        if let Some(progress) = posted {
             return self.track(buffer, progress);
         }
         let pattern = self.ledger.comm.pattern(from, tag);

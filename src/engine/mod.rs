@@ -40,6 +40,9 @@ use crate::{Config, Error, ErrorKind, Result};
 /// which lets go within one pass.
 const LOCK_SPINS: u32 = 2000;
 
+/// What must be wound up at shutdown.
+type Running = (JoinHandle<()>, Box<dyn Exchange>);
+
 pub(crate) struct Engine {
     state: Mutex<State>,
     /// The threads that are waiting for the lock.
@@ -47,8 +50,7 @@ pub(crate) struct Engine {
     /// Wakes the thread that rests on the transport's descriptors.
     kick: OwnedFd,
     background: OnceLock<Thread>,
-    /// What must be wound up at shutdown.
-    running: Mutex<Option<(JoinHandle<()>, Box<dyn Exchange>)>>,
+    running: Mutex<Option<Running>>,
     /// Whether the host has fewer cores than ranks, so that spinning would keep a peer waiting.
     crowded: bool,
     pub rank: usize,
