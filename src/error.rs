@@ -53,8 +53,7 @@ pub enum ErrorKind {
 }
 
 /// What went wrong, with whom, and the way out where there is one. Cheap to clone.
-#[derive(Clone, thiserror::Error)]
-#[error("{}", .0.message)]
+#[derive(Clone)]
 pub struct Error(Arc<Details>);
 
 #[derive(Clone)]
@@ -63,12 +62,19 @@ struct Details {
     message: String,
     peer: Option<usize>,
     status: Option<Status>,
+    source: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
 
 impl Error {
     #[cold]
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Arc::new(Details { kind, message: message.into(), peer: None, status: None }))
+        Self(Arc::new(Details {
+            kind,
+            message: message.into(),
+            peer: None,
+            status: None,
+            source: None,
+        }))
     }
 
     /// A refused system call; `doing` completes "could not …".
@@ -88,8 +94,12 @@ impl Error {
     }
 
     /// Wraps an error of the program's own, to return it from a [`scope`](crate::Comm::scope).
-    pub fn other(cause: impl fmt::Display) -> Self {
-        Self::new(ErrorKind::Other, cause.to_string())
+    /// [`source`](std::error::Error::source) gives it back.
+    pub fn other(cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        let cause = cause.into();
+        let mut error = Self::new(ErrorKind::Other, cause.to_string());
+        Arc::make_mut(&mut error.0).source = Some(cause.into());
+        error
     }
 
     /// The class of the error.
@@ -108,9 +118,38 @@ impl Error {
     }
 }
 
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.source.as_deref().map(|source| source as _)
+    }
+}
+
+// An error never changes once it has been handed out.
+impl std::panic::UnwindSafe for Error {}
+impl std::panic::RefUnwindSafe for Error {}
+
 /// Shows the message, because `main` prints a returned error this way.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?}: {}", self.0.kind, self.0.message)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::error::Error as _;
+    use std::io;
+
+    #[test]
+    fn the_programs_own_error_can_be_had_back() {
+        let error = super::Error::other(io::Error::from(io::ErrorKind::NotFound)).clone();
+        let source = error.source().and_then(|source| source.downcast_ref::<io::Error>());
+        assert_eq!(source.map(io::Error::kind), Some(io::ErrorKind::NotFound));
     }
 }
