@@ -69,7 +69,7 @@ fn an_interrupted_run_leaves_the_old_profile() {
     let mut command = place.command("rankwire tune --sizes 256K --out old.toml");
     let mut child = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(child.stderr.take().unwrap()).lines();
-    let began = lines.any(|line| line.unwrap().contains("run 1 of"));
+    let began = lines.any(|line| line.unwrap().contains("settings, run 1"));
     kill_process(Pid::from_child(&child), Signal::TERM).unwrap();
     assert!(!child.wait().unwrap().success() && began);
     assert_eq!(place.read("old.toml"), "version = 1\n");
