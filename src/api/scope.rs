@@ -47,6 +47,11 @@ struct Entry {
     cancelled: bool,
 }
 
+/// Whether a request ended as a cancellation would have ended it.
+fn never_matched(error: &crate::Error) -> bool {
+    matches!(error.kind(), ErrorKind::Cancelled | ErrorKind::PeerLeft)
+}
+
 /// A scope's requests. Dropping it waits for them.
 struct Ledger<'comm> {
     comm: &'comm Comm,
@@ -65,7 +70,7 @@ impl Ledger<'_> {
                 Progress::Ended(result) => result.as_ref().err().cloned(),
             };
             if let Some(error) = error
-                && !(*seen || *cancelled && error.kind() == ErrorKind::Cancelled)
+                && !(*seen || *cancelled && never_matched(&error))
             {
                 first_error.get_or_insert(error);
             }
