@@ -102,7 +102,8 @@ impl Layout {
         }
         let (count, stride) = (count as u64, stride as i64);
         if let Some(offset) = self.as_contiguous().filter(|_| stride == shape.bytes as i64) {
-            return Self::from_spans([(offset.into(), bytes)]);
+            let merged = Shape { entries: None, ..Shape::from_spans([(offset.into(), bytes)])? };
+            return Ok(Self(Arc::new(merged)));
         }
         let mut dimensions = shape.dimensions.clone();
         match dimensions.last_mut() {

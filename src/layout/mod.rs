@@ -48,7 +48,7 @@ pub(crate) struct Shape {
     pub bytes: u64,
     pub extent: Range<i64>,
     /// The caller's index of each piece, where empty entries made the two differ. `None` once a
-    /// dimension has been spelt out, as the pieces are then no longer the caller's.
+    /// dimension has been spelt out or merged in, as the pieces are then no longer the caller's.
     entries: Option<Vec<usize>>,
     overlap: OnceLock<Option<String>>,
 }

@@ -260,6 +260,13 @@ fn a_refusal_names_what_is_at_fault() {
 }
 
 #[test]
+fn an_entry_is_not_blamed_for_the_repeats_merged_into_it() {
+    let merged = Layout::pieces([(0, 8)]).and_then(|it| it.repeat(4, 8)).unwrap();
+    let message = refusal(merged.check_within(8));
+    assert!(message.contains("dimension covers bytes 0..32"), "{message}");
+}
+
+#[test]
 fn vast_layouts_are_checked_without_listing_their_runs() {
     let arrays = Layout::pieces([(0, 8), (1 << 50, 4)]).unwrap().repeat(1 << 40, 8).unwrap();
     arrays.check_disjoint().unwrap();
