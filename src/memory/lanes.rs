@@ -55,11 +55,11 @@ impl Lanes {
     }
 
     /// Has `token` reported, with `queued` or a later error, once the lane's present work is over.
-    /// `last` is whether that work ends a message.
-    pub fn report(&mut self, lane: Lane, token: Token, queued: Result<()>, last: bool) {
+    /// With `prompt`, a caller is likely to be waiting for just that.
+    pub fn report(&mut self, lane: Lane, token: Token, queued: Result<()>, prompt: bool) {
         let queue = &mut self.queues[lane as usize];
         // Behind a longer queue, more work is likely to follow.
-        let mark = match last && queue.pending.len() <= 1 {
+        let mark = match prompt && queue.pending.len() <= 1 {
             true => self.device.mark_promptly(queue.stream),
             false => self.device.mark(queue.stream),
         };

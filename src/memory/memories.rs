@@ -15,6 +15,9 @@ use crate::{Error, ErrorKind, Result};
 /// A message this long would push itself out of the cache, so it is written past the cache.
 const BYPASS_CACHE_FROM: u64 = 4 << 20;
 
+/// The end of a copy over the bus is seen sooner by a flag up to this length, and by an event above.
+const SHORT_COPY: u64 = 32 << 10;
+
 struct Attached {
     lanes: Lanes,
     packers: Packers,
@@ -106,7 +109,12 @@ impl Memories {
             let batched = if other.host { packers.copy(lanes, job) } else { None };
             batched.unwrap_or_else(|| lanes.copy(lane, to, from, job.len))
         });
-        lanes.report(lane, token, queued, job.skip + job.len == job.total);
+        lanes.report(
+            lane,
+            token,
+            queued,
+            job.len == job.total && (!other.host || job.len <= SHORT_COPY),
+        );
         self.pending += 1;
     }
 }
