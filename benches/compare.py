@@ -230,15 +230,15 @@ def workload_targets() -> Iterator[Target]:
         yield Target(f"32,768 pages, {path} / contiguous", later(whole, "--layout pages:16K"), whole, ratio)
     face = later(ours, "latency", "device", 512 << 10, "cuda-ipc", options="--layout face")
     yield Target("strided face latency / pack kernel", face, later(face, line=1), 1 / 0.9)
-    for size in (64 << 10, MID):
-        loop = later(ours, "kernel", "device", size, "cuda-ipc")
+    paths = ("shm-pipeline", NO_IPC), ("cuda-ipc", "")
+    for (path, settings), size in itertools.product(paths, (64 << 10, MID)):
+        loop = later(ours, "kernel", "device", size, path, settings)
         ordered, synchronised = (
             later(loop, field="stream_ordered_us"),
             later(loop, field="host_synchronised_us"),
         )
-        yield Target(
-            f"stream-ordered {size >> 10} KiB round latency / host-synchronised", ordered, synchronised, 1
-        )
+        name = f"stream-ordered round latency, {path}, {size >> 10} KiB / host-synchronised"
+        yield Target(name, ordered, synchronised, 1)
     yield Target("enqueue latency / 10 µs", later(loop, field="enqueue_us"), lambda: 10, 1)
     overlap = later(ours, "overlap", "device", BIG, "shm-pipeline", NO_IPC, field="overlap_ratio")
     yield Target("latency of 256 MiB beside host work / the longer alone", overlap, lambda: 1, 1.15)

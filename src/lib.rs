@@ -30,6 +30,7 @@ mod memory;
 mod proto;
 mod stats;
 mod status;
+mod sync;
 pub mod testing;
 mod topology;
 mod transport;
@@ -38,7 +39,9 @@ pub use api::*;
 #[cfg(fuzzing)]
 pub use boot::fuzz::fuzz_boot;
 pub use boot::{Exchange, JobId, Rendezvous};
-pub use config::{Config, Origin, Profile, Setting, TransportChoice, parse_duration, parse_size};
+pub use config::{
+    Config, MemoryKind, Origin, Profile, Setting, TransportChoice, parse_duration, parse_size,
+};
 pub use error::{Error, ErrorKind, Result};
 pub use layout::Layout;
 pub use stats::{Fallback, PoolUse, Stats, Traffic, Waits};

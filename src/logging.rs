@@ -26,10 +26,16 @@ pub(crate) fn init() -> Result<()> {
     Ok(())
 }
 
-/// Prints a warning whatever `RANKWIRE_LOG` says, in one write so that ranks' lines do not mix.
-pub(crate) fn warn_user(message: &str) {
+/// Prints `text` whatever `RANKWIRE_LOG` says, with `topic` before each line. It is one write, so that
+/// ranks' lines do not mix.
+pub(crate) fn tell_user(topic: impl fmt::Display, text: &str) {
+    let lines: String = text.lines().map(|line| format!("rankwire: {topic}: {line}\n")).collect();
     // Unlike `eprintln!`, this does not panic if stderr is closed.
-    let _ = io::stderr().write_all(format!("rankwire: warning: {message}\n").as_bytes());
+    let _ = io::stderr().write_all(lines.as_bytes());
+}
+
+pub(crate) fn warn_user(message: &str) {
+    tell_user("warning", message);
 }
 
 /// Reads a list of levels and `target=level` pairs. A target may leave out `rankwire::`.

@@ -85,30 +85,52 @@ impl<H: Handle, T> Slots<H, T> {
 
     #[inline(always)]
     pub fn insert(&mut self, value: T) -> Result<H> {
+        self.insert_with(|| Ok(value))
+    }
+
+    /// Finds a place first, so that the object can be built there.
+    #[inline(always)]
+    pub fn insert_with(&mut self, make: impl FnOnce() -> Result<T>) -> Result<H> {
         self.reserve()?;
-        let index = self.vacant.pop().expect("one was reserved");
+        let index = *self.vacant.last().expect("one was reserved");
         let (bits, place) = &mut self.entries[index as usize];
-        // The place is empty. Not dropping it lets the value be built there.
-        std::mem::forget(place.replace(value));
+        // The place is empty, and dropping it would cost a copy of the object.
+        std::mem::forget(place.replace(make()?));
+        self.vacant.pop();
         Ok(H::from_bits(*bits))
     }
 
     #[inline(always)]
+    pub fn find(&mut self, handle: H) -> Option<&mut T> {
+        let (bits, place) = self.entries.get_mut(handle.bits() & INDEX)?;
+        place.as_mut().filter(|_| *bits == handle.bits())
+    }
+
+    #[inline(always)]
     pub fn get(&mut self, handle: H) -> Result<&mut T> {
-        match self.entries.get_mut(handle.bits() & INDEX) {
-            Some((bits, Some(value))) if *bits == handle.bits() => Ok(value),
-            _ => Err(handle.refuse()),
-        }
+        self.find(handle).ok_or_else(|| handle.refuse())
     }
 
     #[inline(always)]
     pub fn remove(&mut self, handle: H) -> Result<T> {
-        self.get(handle)?;
+        self.retire(handle).and_then(Option::take).ok_or_else(|| handle.refuse())
+    }
+
+    /// Like [`remove`](Self::remove), without moving the object.
+    #[inline(always)]
+    pub fn discard(&mut self, handle: H) {
+        self.retire(handle).into_iter().for_each(|place| *place = None);
+    }
+
+    /// Makes a handle stale, and gives the place that the caller must empty.
+    #[inline(always)]
+    fn retire(&mut self, handle: H) -> Option<&mut Option<T>> {
+        self.find(handle)?;
         let index = handle.bits() & INDEX;
         let (bits, place) = &mut self.entries[index];
         *bits = *bits & !GENERATION | (*bits + (1 << INDEX_BITS)) & GENERATION;
         self.vacant.push(index as u32);
-        place.take().ok_or_else(|| handle.refuse())
+        Some(place)
     }
 }
 

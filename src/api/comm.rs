@@ -121,8 +121,7 @@ impl Comm {
     /// [`InvalidRank`](ErrorKind::InvalidRank), [`InvalidTag`](ErrorKind::InvalidTag), or as [`Comm`] says.
     #[inline]
     pub fn send(&self, buffer: impl Buffer, to: usize, tag: u32) -> Result<()> {
-        // SAFETY: `buffer` lives until this returns.
-        if buffer.plain().is_some_and(|from| unsafe { self.send_plain(from, to, tag) }.is_some()) {
+        if self.try_send(&buffer, to, tag) {
             return Ok(());
         }
         let (envelope, storage) = (self.address(to, tag)?, buffer.describe()?);

@@ -1,12 +1,13 @@
 //! The ranks of a communicator, and the context that keeps its messages apart.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
 
 use crate::engine::Engine;
 use crate::logging;
+use crate::sync::lock;
 use crate::transport::Peer;
 
 /// Shuts the rank down when its last communicator and request have gone.
@@ -81,7 +82,7 @@ impl Group {
 
     /// How often this was called with `key` before.
     pub fn count(&self, key: u64) -> u64 {
-        let mut derived = self.derived.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut derived = lock(&self.derived);
         let count = derived.entry(key).or_default();
         std::mem::replace(count, *count + 1)
     }

@@ -8,6 +8,7 @@ mod cudarc_0_19;
 pub mod device;
 mod enqueue;
 mod group;
+mod lean;
 mod libfabric;
 #[cfg(doctest)]
 mod misuse;
@@ -23,6 +24,7 @@ pub use self::buffer::{Buffer, BufferMut, Laid};
 pub use self::collective::Barrier;
 pub use self::comm::{Comm, Source, Tag, init};
 pub use self::enqueue::{Batch, Enqueued};
+pub use self::lean::RawReceive;
 pub use self::libfabric::{Libfabric, Provider};
 pub use self::probe::Message;
 pub use self::raw::RawBuffer;

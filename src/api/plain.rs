@@ -57,7 +57,7 @@ impl Comm {
 
     /// # Safety
     /// As for [`irecv_plain`](Self::irecv_plain).
-    unsafe fn post_plain(
+    pub(super) unsafe fn post_plain(
         &self,
         into: Span,
         from: Source,

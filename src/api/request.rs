@@ -52,7 +52,7 @@ impl Comm {
     }
 
     /// Lets a dropped request run on, unless it is a receive that has not matched.
-    fn orphan(&self, id: RequestId, buffer: Box<dyn Send>) {
+    pub(super) fn orphan(&self, id: RequestId, buffer: Box<dyn Send>) {
         let mut guard = self.engine().lock();
         if !guard.proto.is_send(id) {
             guard.proto.cancel(id);
@@ -136,6 +136,13 @@ pub struct Request<B: Send + 'static> {
     pub(super) progress: Progress,
     /// Empty once it has been given back.
     buffer: Option<B>,
+}
+
+impl Request<()> {
+    /// Takes over a request that has no other handle.
+    pub(super) fn adopt(comm: &Comm, id: RequestId) -> Self {
+        Self { comm: comm.clone(), progress: Progress::Open(id), buffer: Some(()) }
+    }
 }
 
 impl<B: Send + 'static> Request<B> {

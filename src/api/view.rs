@@ -2,11 +2,12 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use super::buffer::sealed::{Readable, Writable};
 use super::{Buffer, BufferMut};
 use crate::engine::Storage;
+use crate::sync::lock;
 use crate::{Layout, Result};
 
 /// The whole buffer, for the parts to tell of stream-ordered use.
@@ -30,7 +31,7 @@ impl View<'_> {
 
     fn tell(&self, note: impl FnOnce(&mut dyn Writable)) {
         if let Some(owner) = &self.owner {
-            note(&mut *owner.lock().unwrap_or_else(PoisonError::into_inner));
+            note(&mut *lock(owner));
         }
     }
 }

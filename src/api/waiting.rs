@@ -20,7 +20,7 @@ pub(super) mod sealed {
     }
 }
 
-/// A [`Request`] or a [`Pending`](crate::Pending). The trait is sealed.
+/// A [`Request`], a [`Pending`](crate::Pending) or a [`RawReceive`](crate::RawReceive). The trait is sealed.
 pub trait Operation: Tracked {}
 
 impl Progress {

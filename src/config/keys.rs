@@ -131,6 +131,8 @@ pub(super) const IFACE: Key<String> =
     name("RANKWIRE_IFACE", "the name of a network interface, such as eth0");
 pub(super) const RAILS: Key<u32> =
     count("RANKWIRE_RAILS", "a whole number from 1 to 16", |rails| (1..=16).contains(rails));
+pub(super) const COPY_THREADS: Key<u32> =
+    count("RANKWIRE_COPY_THREADS", "a whole number from 1 to 16", |count| (1..=16).contains(count));
 pub(super) const NODE: Key<String> = name("RANKWIRE_NODE", "a printable label of 1 to 255 bytes");
 pub(super) const BACKGROUND: Key<bool> = switch("RANKWIRE_BACKGROUND");
 pub(super) const LINK_TIMEOUT: Key<Duration> = duration(
@@ -168,6 +170,7 @@ pub(super) const VARIABLES: &[&str] = &[
     PROVIDER.variable,
     IFACE.variable,
     RAILS.variable,
+    COPY_THREADS.variable,
     NODE.variable,
     BACKGROUND.variable,
     LINK_TIMEOUT.variable,

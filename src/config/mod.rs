@@ -17,7 +17,7 @@ use crate::{Error, ErrorKind, Result};
 use environment::Environment;
 
 pub use listing::{Origin, Setting};
-pub use profile::Profile;
+pub use profile::{MemoryKind, Profile};
 pub(crate) use settings::Settings;
 pub use units::{parse_duration, parse_size};
 
@@ -60,6 +60,7 @@ pub struct Config {
     provider: Option<String>,
     iface: Option<String>,
     rails: Option<u32>,
+    copy_threads: Option<u32>,
     node: Option<String>,
     background: Option<bool>,
     link_timeout: Option<Duration>,
@@ -138,6 +139,12 @@ impl Config {
     /// the cores that the rank has.
     pub fn rails(self, rails: u32) -> Self {
         Self { rails: Some(rails), ..self }
+    }
+
+    /// Lets this many threads, from 1 to 16 and the caller among them, share the copying of a large
+    /// host buffer. The default suits the cores that the rank has.
+    pub fn copy_threads(self, threads: u32) -> Self {
+        Self { copy_threads: Some(threads), ..self }
     }
 
     /// Labels this rank's node. Ranks with different labels use the network between them, even on

@@ -47,6 +47,7 @@ pub(super) fn resolve(code: &Config, env: &Environment) -> Result<(Settings, Vec
         provider: merge.optional(&keys::PROVIDER, &code.provider, AUTO)?,
         iface: merge.optional(&keys::IFACE, &code.iface, AUTO)?,
         rails: merge.optional(&keys::RAILS, &code.rails, AUTO)?.or(merge.tuned.rails()),
+        copy_threads: merge.optional(&keys::COPY_THREADS, &code.copy_threads, AUTO)?,
         node: merge.optional(&keys::NODE, &code.node, UNSET)?,
         background: merge.or(&keys::BACKGROUND, &code.background, default.background)?,
         link_timeout: merge.or(&keys::LINK_TIMEOUT, &code.link_timeout, default.link_timeout)?,

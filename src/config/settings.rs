@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::Profile;
 use super::keys::MAX_EAGER;
+use super::{MemoryKind, Profile};
 use crate::Path;
 
 /// A [`Config`](super::Config) merged with the environment, the profile and the defaults.
@@ -21,6 +21,7 @@ pub(crate) struct Settings {
     pub provider: Option<String>,
     pub iface: Option<String>,
     pub rails: Option<u32>,
+    pub copy_threads: Option<u32>,
     pub node: Option<String>,
     pub background: bool,
     pub link_timeout: Duration,
@@ -49,6 +50,7 @@ impl Default for Settings {
             provider: None,
             iface: None,
             rails: None,
+            copy_threads: None,
             node: None,
             background: false,
             link_timeout: Duration::from_secs(30),
@@ -67,16 +69,18 @@ impl Default for Settings {
 /// `device` says whether either side of the transfer is device memory.
 impl Settings {
     pub fn chunk_size(&self, path: Path, device: bool, message_len: u64) -> Option<u64> {
-        self.chunk_size.or_else(|| self.profile.chunk_size(path, device, message_len))
+        self.chunk_size
+            .or_else(|| self.profile.chunk_size(path, MemoryKind::of(device), message_len))
     }
 
     pub fn depth(&self, path: Path, device: bool) -> Option<u32> {
-        self.depth.or_else(|| self.profile.depth(path, device))
+        self.depth.or_else(|| self.profile.depth(path, MemoryKind::of(device)))
     }
 
     /// Never more than a frame holds.
     pub fn eager_limit(&self, network: bool) -> Option<u64> {
-        let limit = self.eager_limit.or_else(|| self.profile.eager_limit(network))?;
+        let path = if network { Path::OfiEager } else { Path::ShmEager };
+        let limit = self.eager_limit.or_else(|| self.profile.eager_limit(path))?;
         Some(limit.min(MAX_EAGER))
     }
 }

@@ -53,6 +53,7 @@ fn each_variable_does_what_its_method_does() {
         ("RANKWIRE_PROVIDER", "tcp;ofi_rxm"),
         ("RANKWIRE_IFACE", "lo"),
         ("RANKWIRE_RAILS", "16"),
+        ("RANKWIRE_COPY_THREADS", "3"),
         ("RANKWIRE_NODE", "left"),
         ("RANKWIRE_BACKGROUND", "yes"),
         ("RANKWIRE_LINK_TIMEOUT", "2"),
@@ -73,6 +74,7 @@ fn each_variable_does_what_its_method_does() {
         .provider("tcp;ofi_rxm")
         .iface("lo")
         .rails(16)
+        .copy_threads(3)
         .node("left")
         .background(true)
         .link_timeout(Duration::from_secs(2))
@@ -92,6 +94,7 @@ fn each_variable_does_what_its_method_does() {
         provider: Some("tcp;ofi_rxm".into()),
         iface: Some("lo".into()),
         rails: Some(16),
+        copy_threads: Some(3),
         node: Some("left".into()),
         background: true,
         link_timeout: Duration::from_secs(2),

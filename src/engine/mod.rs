@@ -15,7 +15,7 @@ use std::ops::{Deref, DerefMut};
 use std::os::fd::OwnedFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
 use std::task::Waker;
 use std::thread::{self, JoinHandle, Thread};
 use std::time::Instant;
@@ -34,6 +34,7 @@ use crate::boot::{self, Exchange};
 use crate::config::Settings;
 use crate::memory::memories::Memories;
 use crate::proto::{Proto, RequestId};
+use crate::sync::lock;
 use crate::{Config, Error, ErrorKind, Result};
 
 /// How often a thread tries for the lock before it sleeps on it. The holder is usually a driver,
@@ -50,7 +51,9 @@ pub(crate) struct Engine {
     /// Wakes the thread that rests on the transport's descriptors.
     kick: OwnedFd,
     background: OnceLock<Thread>,
+    /// Locked for the whole of a shutdown, by the thread in `leaving`.
     running: Mutex<Option<Running>>,
+    leaving: OnceLock<thread::ThreadId>,
     /// Whether the host has fewer cores than ranks, so that spinning would keep a peer waiting.
     crowded: bool,
     pub rank: usize,
@@ -94,6 +97,8 @@ pub(crate) struct State {
     passes: u64,
     activity: u64,
     last_tick: Instant,
+    /// Until when a waiting thread takes it that another wants its core.
+    shares_core_until: Option<Instant>,
     closed: bool,
     stopped: bool,
 }
@@ -129,6 +134,7 @@ impl Engine {
             passes: 0,
             activity: 0,
             last_tick: Instant::now(),
+            shares_core_until: None,
             closed: false,
             stopped: false,
         };
@@ -139,6 +145,7 @@ impl Engine {
                 .map_err(|error| Error::system("make an eventfd", error))?,
             background: OnceLock::new(),
             running: Mutex::new(None),
+            leaving: OnceLock::new(),
             crowded: wait::is_crowded(neighbourhood.local_size),
             rank: exchange.rank(),
             neighbourhood,
@@ -149,7 +156,7 @@ impl Engine {
             .spawn(move || shared.serve(supervised))
             .map_err(|error| Error::system("start a thread", error))?;
         engine.background.get_or_init(|| thread.thread().clone());
-        *engine.running.lock().unwrap_or_else(PoisonError::into_inner) = Some((thread, exchange));
+        *lock(&engine.running) = Some((thread, exchange));
         Ok(engine)
     }
 

@@ -103,7 +103,7 @@ impl Engine {
     pub unsafe fn recv_at_once(&self, pattern: Envelope, into: Span) -> Option<Delivery> {
         let mut guard = self.lock();
         guard.passes += 1;
-        let mut polls = if self.crowded { 1 } else { POLLS_AT_ONCE };
+        let mut polls = if guard.may_spin() { POLLS_AT_ONCE } else { 1 };
         guard.for_call()?.recv_at_once(pattern, into, || {
             polls -= 1;
             polls >= 0 && self.wanted.load(Ordering::Relaxed) == 0

@@ -1,19 +1,28 @@
 //! Leaving the job in good order.
 
-use std::io::Write;
-use std::sync::PoisonError;
 use std::thread;
 
 use super::{Call, Driver, Engine, State};
+use crate::sync::lock;
 use crate::transport::Transport;
 use crate::{Error, ErrorKind, Result};
 
 impl Engine {
     /// Finishes what has matched, waits for the sends unless `hurried`, and closes the transports.
-    /// It waits for no rank that it has no send for. A second call does nothing.
+    /// It waits for no rank that it has no send for. A second call only waits for the first.
     pub fn shutdown(&self, hurried: bool) -> Result<()> {
-        let running = self.running.lock().unwrap_or_else(PoisonError::into_inner).take();
-        let Some((thread, exchange)) = running else { return Ok(()) };
+        let me = thread::current().id();
+        // The first call runs wakers and destructors, and waits for the background thread, which
+        // does too. One of those must not wait for it in turn.
+        let within = self.background.get().is_some_and(|thread| thread.id() == me)
+            || self.leaving.get() == Some(&me);
+        let mut running = match self.running.try_lock() {
+            Ok(running) => running,
+            Err(_) if within => return Ok(()),
+            Err(_) => lock(&self.running),
+        };
+        let Some((thread, exchange)) = running.take() else { return Ok(()) };
+        self.leaving.get_or_init(|| me);
         let mut guard = self.lock();
         guard.closed = true;
         guard.proto.begin_closing(hurried);
@@ -35,7 +44,7 @@ impl Engine {
         let leftovers = guard.report();
         drop(guard);
         thread.thread().unpark();
-        if thread.thread().id() != thread::current().id() {
+        if thread.thread().id() != me {
             // A panic there has been reported already.
             drop(thread.join());
         }
@@ -49,12 +58,7 @@ impl State {
     fn report(&mut self) -> Result<()> {
         self.run_hooks();
         if self.settings.stats {
-            let table = self.proto.stats().to_string();
-            let rank = self.proto.rank();
-            let lines: String =
-                table.lines().map(|line| format!("rankwire: rank {rank}: {line}\n")).collect();
-            // With no stderr there is nobody to tell.
-            drop(std::io::stderr().write_all(lines.as_bytes()));
+            self.proto.recorder.tell_user(&self.proto.stats().to_string());
         }
         if let Some(directory) = &self.settings.trace {
             self.proto.recorder.save_trace(directory);

@@ -13,6 +13,7 @@ use bytemuck::{Pod, Zeroable};
 use super::router::Router;
 use crate::boot::{self, Exchange, MAX_RANKS};
 use crate::config::Settings;
+use crate::memory::crew::Crew;
 use crate::memory::host::Pages;
 use crate::memory::memories::Memories;
 use crate::proto::{self, Proto, Setup};
@@ -291,6 +292,8 @@ pub(super) fn start(settings: Result<Settings>, exchange: &mut dyn Exchange) -> 
         staging,
         settings: settings.clone(),
     };
-    let proto = Proto::new(router, Memories::new(all_staging, &settings), setup);
+    let (wanted, ranks) = (settings.copy_threads, neighbourhood.local_size);
+    let crew = Crew::new(move || wanted.unwrap_or_else(|| topology::default_copy_threads(ranks)));
+    let proto = Proto::new(router, Memories::new(all_staging, crew, &settings), setup);
     Ok(Started { proto, backing, settings, neighbourhood })
 }

@@ -1,5 +1,7 @@
 //! Order with the user's streams: requests that wait for them, and batches that they wait for.
 
+use std::time::{Duration, Instant};
+
 use slab::Slab;
 
 use super::{Action, Engine, Hook, State, Storage};
@@ -8,6 +10,10 @@ use crate::memory::parking::Parked;
 use crate::memory::readiness::{Queue, Readiness, Turn};
 use crate::proto::{Delivery, RequestId};
 use crate::{Error, ErrorKind, Result};
+
+/// A stream that takes this long to reach a mark has run a kernel, or switched the GPU's context to
+/// run one. A shorter wait may be for the mark alone.
+const KERNEL_WAIT: Duration = Duration::from_micros(100);
 
 pub(super) enum Waiter {
     One(RequestId),
@@ -25,7 +31,9 @@ struct Batch {
 
 #[derive(Default)]
 pub(super) struct Streams {
-    readiness: Readiness<Waiter>,
+    readiness: Readiness<(Waiter, Instant)>,
+    /// When a gate was last opened. Until then, the marks behind it waited for no kernel.
+    released: Option<Instant>,
     batches: Slab<Batch>,
     open_batches: usize,
     /// The streams on which a batch has failed, and so whose later work may have read garbage.
@@ -39,7 +47,7 @@ impl Streams {
     }
 
     pub fn wait_for(&mut self, queue: &Queue, mark: Mark, turn: Turn, waiter: Waiter) {
-        self.readiness.push(queue, mark, turn, waiter);
+        self.readiness.push(queue, mark, turn, (waiter, Instant::now()));
     }
 
     pub fn poison(&self, queue: &Queue) -> Option<Error> {
@@ -117,12 +125,16 @@ impl Engine {
 impl State {
     pub(super) fn poll_readiness(&mut self) -> bool {
         let mut moved = false;
-        while let Some((queue, waiter, outcome)) = self.streams.readiness.pop() {
+        while let Some((queue, (waiter, since), outcome)) = self.streams.readiness.pop() {
             let outcome = self.streams.poison(&queue).map_or(outcome, Err);
             let ids = match &waiter {
                 Waiter::One(id) => std::slice::from_ref(id),
                 Waiter::Many(ids) => ids,
             };
+            let since = self.streams.released.map_or(since, |released| released.max(since));
+            if outcome.is_ok() && since.elapsed() >= KERNEL_WAIT {
+                ids.iter().for_each(|&id| self.proto.take_over_copying(id));
+            }
             ids.iter().for_each(|&id| self.proto.buffer_ready(id, outcome.clone()));
             moved = true;
         }
@@ -137,7 +149,7 @@ impl State {
     }
 
     fn close_entry(&mut self, key: usize, outcome: Option<(usize, Result<Delivery>)>) {
-        let Streams { batches, open_batches, poisoned, .. } = &mut self.streams;
+        let Streams { batches, open_batches, poisoned, released, .. } = &mut self.streams;
         let batch = &mut batches[key];
         if let Some((entry, outcome)) = outcome {
             batch.outcomes[entry] = Some(outcome);
@@ -158,6 +170,7 @@ impl State {
             }
             queue.device.release(gate);
         }
+        *released = Some(Instant::now());
         batch.parked = None;
         *open_batches -= 1;
         self.proto.news += 1;

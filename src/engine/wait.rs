@@ -18,6 +18,11 @@ const SPIN: Duration = Duration::from_micros(100);
 const YIELD: Duration = Duration::from_millis(3);
 const YIELD_CROWDED: Duration = Duration::from_micros(200);
 
+/// A yield this long let another thread run, most likely a spinning peer that the system has put on
+/// this core. For `SHARING` after one, the driver does not spin either.
+const LONG_YIELD: Duration = Duration::from_micros(75);
+const SHARING: Duration = Duration::from_millis(5);
+
 /// A device announces nothing, so its work is polled after naps of a sixteenth of the time waited.
 const LONGEST_NAP: Duration = Duration::from_millis(1);
 
@@ -99,6 +104,12 @@ impl State {
 }
 
 impl Guard<'_> {
+    /// Whether spinning is likely to keep no peer from its core.
+    #[inline(always)]
+    pub(super) fn may_spin(&self) -> bool {
+        !self.engine.crowded && self.shares_core_until.is_none()
+    }
+
     /// Waits until `done` gives a value, or the deadline of `call` has passed. `done` is asked again
     /// only after there has been news. A deadline in the past still allows one pass.
     #[inline(always)]
@@ -176,11 +187,11 @@ impl Guard<'_> {
         done: &mut dyn FnMut(&mut State) -> bool,
     ) {
         let (engine, deadline) = (self.engine, call.and_then(|call| call.deadline));
-        let (spin, patience) =
-            if engine.crowded { (Duration::ZERO, YIELD_CROWDED) } else { (SPIN, YIELD) };
+        let patience = if engine.crowded { YIELD_CROWDED } else { YIELD };
         let (mut news, mut idle_since, mut descriptors) = (self.proto.news, None, Vec::new());
         let mut lingers = call.is_none() && self.wants_driving();
-        let mut until_look = if deadline.is_some() || engine.crowded { 1 } else { PASSES_PER_LOOK };
+        let mut until_look =
+            if deadline.is_some() || !self.may_spin() { 1 } else { PASSES_PER_LOOK };
         loop {
             let moved = self.progress();
             if std::mem::replace(&mut news, self.proto.news) != news && call.is_some() && done(self)
@@ -212,12 +223,17 @@ impl Guard<'_> {
                 return;
             }
             let idle = now - *idle_since.get_or_insert(now);
+            self.shares_core_until.take_if(|until| now >= *until);
+            let spin = if self.may_spin() { SPIN } else { Duration::ZERO };
             until_look = if idle < spin { PASSES_PER_LOOK } else { 1 };
             if moved || idle < spin || news != self.proto.news {
                 continue;
             }
             if idle < patience || self.resting {
                 self.unlocked(thread::yield_now);
+                if now.elapsed() >= LONG_YIELD {
+                    self.shares_core_until = Some(now + SHARING);
+                }
                 continue;
             }
             match call {

@@ -2,9 +2,11 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use rustix::event::EventfdFlags;
+
+use crate::sync::lock;
 
 pub(super) struct Mailbox<T> {
     letters: Mutex<Vec<T>>,
@@ -18,14 +20,14 @@ impl<T> Mailbox<T> {
     }
 
     pub(super) fn post(&self, letter: T) {
-        self.letters.lock().unwrap_or_else(PoisonError::into_inner).push(letter);
+        lock(&self.letters).push(letter);
         // Fails only when the counter is full, and then the bell is ringing already.
         let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
     }
 
     pub(super) fn take(&self) -> Vec<T> {
         let _ = rustix::io::read(&self.bell, &mut [0; 8]);
-        std::mem::take(&mut self.letters.lock().unwrap_or_else(PoisonError::into_inner))
+        std::mem::take(&mut lock(&self.letters))
     }
 }
 

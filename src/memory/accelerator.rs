@@ -1,7 +1,7 @@
 //! What rankwire needs from an accelerator. A vendor's back end is one implementation of this.
 
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use crate::transport::Span;
 use crate::{Error, ErrorKind, Layout, Result};
@@ -89,11 +89,6 @@ impl Span {
         let room = self.len.checked_sub(inner.address.wrapping_sub(self.address));
         room.is_some_and(|room| inner.len <= room)
     }
-}
-
-/// Locks a back end's table. None is left half changed by a panic, so poison means nothing.
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Facts about an accelerator that never change.

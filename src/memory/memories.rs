@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::accelerator::{Device, Export, Placement, Uuid};
+use super::crew::Crew;
 use super::imports::Imports;
 use super::lanes::{Lane, Lanes};
 use super::packing::{Packers, end_of};
@@ -11,9 +12,6 @@ use super::{host, parking};
 use crate::config::Settings;
 use crate::transport::{Peer, Span, Token};
 use crate::{Error, ErrorKind, Result};
-
-/// A message this long would push itself out of the cache, so it is written past the cache.
-const BYPASS_CACHE_FROM: u64 = 4 << 20;
 
 /// The end of a copy over the bus is seen sooner by a flag up to this length, and by an event above.
 const SHORT_COPY: u64 = 32 << 10;
@@ -31,6 +29,7 @@ pub(crate) struct Memories {
     /// All staging memory that is mapped here: this rank's and its neighbours'. Sorted.
     staging: Vec<Span>,
     imports: Imports,
+    crew: Crew,
     ring_size: u64,
     /// The copies that [`Memory::poll`] has yet to report.
     pending: usize,
@@ -39,11 +38,19 @@ pub(crate) struct Memories {
 
 impl Memories {
     /// `staging` must stay mapped for as long as the result lives.
-    pub fn new(mut staging: Vec<Span>, settings: &Settings) -> Self {
+    pub fn new(mut staging: Vec<Span>, crew: Crew, settings: &Settings) -> Self {
         staging.sort_unstable_by_key(|span| span.address);
         let (imports, ring_size) =
             (Imports::new(settings.ipc_cache_size), settings.device_ring_size);
-        Self { devices: Vec::new(), staging, imports, ring_size, pending: 0, scratch: Vec::new() }
+        Self {
+            devices: Vec::new(),
+            staging,
+            imports,
+            crew,
+            ring_size,
+            pending: 0,
+            scratch: Vec::new(),
+        }
     }
 
     /// The index of `device`, and whether this is its first use.
@@ -148,21 +155,9 @@ impl Memory for Memories {
             self.copy_on_device(device, &job, token);
             return Copying::Pending;
         }
-        let slot = job.other.base as *mut u8;
         // SAFETY: the contract of `Region`. The other end of a host buffer is a staging slot, which
         // is contiguous, and which its holder alone uses.
-        unsafe {
-            match job.inward {
-                true => host::scatter(
-                    job.buffer,
-                    job.skip,
-                    slot,
-                    job.len,
-                    job.total >= BYPASS_CACHE_FROM,
-                ),
-                false => host::gather(slot, job.buffer, job.skip, job.len),
-            }
-        }
+        unsafe { self.crew.copy(&job) };
         Copying::Done
     }
 

@@ -3,6 +3,7 @@
 pub(crate) mod accelerator;
 #[cfg(test)]
 mod contract;
+pub(crate) mod crew;
 pub(crate) mod cuda;
 pub(crate) mod emulated;
 mod fault;

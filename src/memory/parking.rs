@@ -7,7 +7,7 @@
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::accelerator::lock;
+use crate::sync::lock;
 
 type Action = Box<dyn FnOnce() + Send>;
 

@@ -46,6 +46,8 @@ pub(super) struct Link {
     pub told_closing: bool,
     /// Why device memory cannot be shared with it.
     pub ipc_fault: Option<String>,
+    /// Whether this rank makes the copies in both directions, where the two share a GPU.
+    pub copier: bool,
     pub shapes: Shapes,
     /// The ring of each of its devices, by its index of that device, as mapped on each of ours.
     pub rings: Vec<(DeviceIndex, DeviceIndex, Mapping)>,
@@ -95,6 +97,7 @@ impl<N: Transport, M: Memory> Proto<N, M> {
             lost: false,
             told_closing: false,
             ipc_fault: None,
+            copier: self.rank < peer,
             shapes: Shapes::default(),
             rings: Vec::new(),
         }));

@@ -4,7 +4,7 @@ use super::pipeline::Thing;
 use super::request::{Arrival, Borrowed, Request, State};
 use super::send::WITHDRAWN;
 use super::wire::{Frame, Loan, MAX_PAYLOAD, Offer, Route};
-use super::{Proto, RECV_POOL, RequestId, Violation};
+use super::{ANY, Proto, RECV_POOL, RequestId, Violation};
 use crate::layout::{Dimension, Piece};
 use crate::memory::accelerator::Export;
 use crate::memory::pool::Pool;
@@ -101,6 +101,34 @@ impl<N: Transport, M: Memory> Proto<N, M> {
         Ok(Borrowed { export: loan.export, origin: loan.origin, layout: layout.transpose()? })
     }
 
+    /// Makes this rank the one that copies between it and the peer of `id`, whose buffer is about to
+    /// be ready after work that ran on its GPU. If the two share that GPU, it is now in this rank's
+    /// context, and a copy by the peer would have to switch it. Only speed depends on this.
+    pub fn take_over_copying(&mut self, id: RequestId) {
+        let Some(request) = self.requests.get(id) else { return };
+        let (peer, waiting) = (request.envelope.peer, !request.ready && !self.has_ended(id));
+        if peer == ANY || peer == self.rank || request.region.device.is_none() || !waiting {
+            return;
+        }
+        let link = self.link(peer);
+        if link.is_network() || link.gone.is_some() {
+            return;
+        }
+        // Only a rank that has given the role up takes it, so two claims never cross.
+        if !std::mem::replace(&mut link.copier, true) {
+            self.tell(peer, Frame::Copier);
+        }
+        if let Some(Request { sending: true, state: State::Moving(transfer), .. }) =
+            self.requests.get(id)
+            && transfer.route == Route::Pull
+            && transfer.is_live()
+        {
+            let (offer, recv) = (transfer.offer, transfer.remote);
+            self.set_state(id, State::Offered { offer, starved: None });
+            self.tell(peer, Frame::Retry { recv });
+        }
+    }
+
     /// Lets the receiver of a pull read the send buffer.
     pub(super) fn lend_source(&mut self, id: RequestId) {
         let Some(request) = self.requests.get(id) else { return };
@@ -171,7 +199,7 @@ impl<N: Transport, M: Memory> Proto<N, M> {
 
     fn break_ipc(&mut self, peer: Peer, cause: &str) {
         if self.link(peer).ipc_fault.replace(cause.to_owned()).is_none() {
-            self.recorder.warn(&format!(
+            self.recorder.tell_user(&format!(
                 "cannot share device memory with rank {peer}, so its messages go through host memory: {cause}"
             ));
         }
@@ -199,10 +227,11 @@ impl<N: Transport, M: Memory> Proto<N, M> {
         cause: &[u8],
     ) -> Result<(), Violation> {
         let (offer, _) = self.awaiting_route(peer, recv)?;
-        // The sender has given the warning.
-        self.link(peer)
-            .ipc_fault
-            .get_or_insert_with(|| String::from_utf8_lossy(cause).into_owned());
+        if !cause.is_empty() {
+            // The sender has given the warning.
+            let describe = || String::from_utf8_lossy(cause).into_owned();
+            self.link(peer).ipc_fault.get_or_insert_with(describe);
+        }
         self.accept(RequestId(recv), offer);
         Ok(())
     }

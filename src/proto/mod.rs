@@ -252,6 +252,7 @@ impl<N: Transport, M: Memory> Proto<N, M> {
                 let credit = link.credit.checked_add(cost).filter(|&credit| credit <= budget);
                 link.credit = credit.ok_or("too much credit")?;
             }
+            Frame::Copier => self.link(peer).copier = false,
             Frame::Closing => self.on_closing(peer),
             Frame::Shape { slot, last } => self.link(peer).shapes.learn(slot, last, payload)?,
             Frame::AskRing { send, recv } => self.on_ask_ring(peer, send, recv),

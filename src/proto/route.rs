@@ -49,7 +49,7 @@ fn default_chunk(path: Path, device_ends: usize, rails: u64, len: u64, alone: bo
         (Path::OfiDirect, _) if rails == 1 => return 8 * MIB,
         (Path::OfiPipeline, _) if rails == 1 => (64 * KIB, MIB, MIB),
         (Path::OfiDirect | Path::OfiPipeline, _) => (64 * KIB, 2 * MIB, (len / 8).max(MIB)),
-        (_, 0) => (8 * KIB, 256 * KIB, 256 * KIB),
+        (_, 0) => (8 * KIB, 512 * KIB, 256 * KIB),
         (_, 1) => (64 * KIB, 512 * KIB, 512 * KIB),
         // At this length three parts measure better than two or four.
         _ if alone && (768 * KIB..=MIB).contains(&len) => {
@@ -95,10 +95,10 @@ impl<N: Transport, M: Memory> Proto<N, M> {
         if !self.memory.reaches(here, &there) {
             return plain(Route::Staged, Some(Detour::Unreachable));
         }
-        // On a shared GPU the lower rank copies in both directions, which spares a context switch.
+        // On a shared GPU one rank copies in both directions, which spares a context switch.
         let shared_gpu = self.memory.uuid(here) == there;
         let can_pull = offer.traits.contains(Traits::EXPORTABLE);
-        if can_pull && shared_gpu && self.rank < peer {
+        if can_pull && shared_gpu && self.link(peer).copier {
             return plain(Route::Pull, None);
         }
         match self.export(region) {

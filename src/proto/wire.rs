@@ -227,7 +227,7 @@ tagged! {
                    detour: Option<Detour>, loan: Option<Loan> },
         /// The sender is ready and will not withdraw.
         4 Go { recv: u64, loan: Option<Loan> },
-        /// The sender cannot use device sharing; the payload says why. Choose again.
+        /// Choose the route again. A payload says why the sender cannot use device sharing.
         5 Retry { recv: u64 },
         /// The receive for this chunk is posted. It must be sent, empty if there is no data.
         6 Grant { send: u64, transfer: u32, index: u32 },
@@ -250,6 +250,8 @@ tagged! {
         16 Ring { recv: u64, export: Export },
         /// Stands in for a message that could not be read; the payload says why.
         17 Failed { context: u64, tag: u32 },
+        /// If the two ranks share a GPU, this one makes the copies between them from now on.
+        18 Copier,
     }
 }
 

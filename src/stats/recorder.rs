@@ -1,11 +1,10 @@
 //! Collects the statistics and the trace. Nothing that it returns decides what the protocol does.
 
-use std::io::Write;
 use std::time::{Duration, Instant};
 
 use super::trace::{Slice, Trace};
 use super::{Fallback, PoolUse, Stats, Traffic, Waits};
-use crate::Path;
+use crate::{Path, logging};
 
 /// Reasons can quote a peer, so their number is bounded.
 const MAX_FALLBACKS: usize = 64;
@@ -20,6 +19,8 @@ pub(crate) enum Stage {
 }
 
 pub(crate) struct Recorder {
+    /// Whether the user is told nothing.
+    pub muted: bool,
     rank: u32,
     epoch: Instant,
     traffic: [[Traffic; 2]; Path::ALL.len()],
@@ -33,6 +34,7 @@ impl Recorder {
     pub fn new(rank: u32, tracing: bool) -> Self {
         let (traffic, fallbacks, waited) = Default::default();
         Self {
+            muted: false,
             rank,
             epoch: Instant::now(),
             traffic,
@@ -84,11 +86,9 @@ impl Recorder {
     }
 
     /// Tells the user, whether or not anything listens to `tracing`.
-    pub fn warn(&self, message: &str) {
-        let line = format!("rankwire: rank {}: {message}\n", self.rank);
-        // The simulator gives thousands of warnings. With no stderr there is nobody to tell.
-        if !cfg!(test) {
-            drop(std::io::stderr().write_all(line.as_bytes()));
+    pub fn tell_user(&self, message: &str) {
+        if !self.muted {
+            logging::tell_user(format_args!("rank {}", self.rank), message);
         }
     }
 
@@ -106,7 +106,10 @@ impl Recorder {
     pub fn save_trace(&mut self, directory: &std::path::Path) {
         let Some(trace) = self.trace.take() else { return };
         if let Err(error) = trace.save(directory, self.rank) {
-            self.warn(&format!("could not write the trace into {}: {error}", directory.display()));
+            self.tell_user(&format!(
+                "could not write the trace into {}: {error}",
+                directory.display()
+            ));
         }
     }
 }

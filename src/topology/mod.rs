@@ -21,7 +21,7 @@ use machine::Machine;
 use sysfs::Sysfs;
 
 pub use binding::Binding;
-pub(crate) use budget::default_rails;
+pub(crate) use budget::{default_copy_threads, default_rails};
 pub(crate) use locality::Locality;
 pub(crate) use place::{bind_thread, prefer_node};
 pub use summary::{PciDevice, Topology};

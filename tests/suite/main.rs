@@ -10,6 +10,7 @@ mod failures;
 mod faults;
 mod foreign;
 mod layouts;
+mod lean;
 mod matching;
 mod paths;
 mod pipeline;

@@ -83,6 +83,42 @@ fn a_long_wait_leaves_the_core_alone() {
     });
 }
 
+/// The threads of this process that help to copy.
+fn copy_threads() -> usize {
+    let tasks = std::fs::read_dir("/proc/self/task").unwrap();
+    let names = tasks.filter_map(|task| std::fs::read(task.ok()?.path().join("comm")).ok());
+    names.filter(|name| name.starts_with(b"rankwire-copy")).count()
+}
+
+#[test]
+fn copy_threads_come_with_a_long_message_then_rest_and_go_at_shutdown() {
+    let await_threads = |count| {
+        let deadline = in_millis(10_000);
+        while copy_threads() != count {
+            assert!(Instant::now() < deadline, "{} copy threads, not {count}", copy_threads());
+            std::thread::sleep(millis(1));
+        }
+    };
+    job(2).run(|r| {
+        r.over_with(
+            [Link::Shm],
+            |config| config.copy_threads(3),
+            |r| {
+                r.pass(0, Lane { from: Host, to: Host, len: 100 * KIB }, 1);
+                await_threads(0);
+                for lane in r.link.lanes() {
+                    (0..2).for_each(|sender| _ = r.pass(sender, lane, 2));
+                }
+                await_threads(2);
+                let before = cpu_time();
+                std::thread::sleep(millis(1000));
+                assert!(cpu_time() - before < millis(50), "{:?} of CPU time", cpu_time() - before);
+            },
+        );
+        await_threads(0);
+    });
+}
+
 /// Passes a token round the ring `laps` times, one hop at a time, and then a large message.
 fn ring(r: &Rank, laps: usize) {
     let (before, after) = r.neighbours();

@@ -11,6 +11,7 @@ on_each_device!(
     fresh_huge_buffers_do_not_pile_up,
     memory_that_cannot_be_exported_says_why,
     a_failed_import_falls_back_and_says_so_once,
+    the_rank_whose_kernel_ends_last_makes_the_copies,
 );
 
 #[track_caller]
@@ -118,6 +119,49 @@ fn a_failed_import_falls_back_and_says_so_once(backend: Backend) {
     finished.inspect(|outcome| {
         let warnings = outcome.transcript().matches("cannot share device memory").count();
         assert_eq!(warnings, firsts.len());
+    });
+}
+
+fn the_rank_whose_kernel_ends_last_makes_the_copies(backend: Backend) {
+    backend.job(2).alone().run(|r| {
+        if backend == Backend::Cuda {
+            kernel::load();
+        }
+        // With no kernel, the rank that copied last goes on.
+        let rounds = [(None, 0), (Some(1), 1), (None, 1), (Some(1), 1), (Some(0), 0)];
+        for (enqueued, (late, copier)) in
+            [false, true].into_iter().flat_map(|it| rounds.map(|round| (it, round)))
+        {
+            // A mark that is only slow to be seen could pass for a kernel.
+            if enqueued && late.is_none() {
+                continue;
+            }
+            r.case(format!("enqueued: {enqueued}, a slow kernel on rank {late:?}"));
+            let seeds = [r.rank() as u64, r.peer() as u64];
+            let (input, mut out) =
+                (r.source(Device, MIB, seeds[0]), r.source(Device, MIB, seeds[0]));
+            let mut back = r.sink(Device, MIB);
+            r.stream().synchronize().unwrap();
+            r.barrier().unwrap();
+            let before = r.stats().waits.copy;
+            if late == Some(r.rank()) {
+                kernel::add_later(&mut out, &input, 0, millis(500));
+            }
+            let status = match enqueued {
+                true => {
+                    let batch = r.enqueue(|batch| {
+                        batch.recv(back.all(), r.peer(), 0);
+                        batch.send(out.all(), r.peer(), 0);
+                    });
+                    batch.unwrap().wait().unwrap()[0]
+                }
+                false => r.sendrecv(out.all(), r.peer(), 0, back.all(), r.peer(), 0).unwrap(),
+            };
+            back.check(seeds[1]);
+            assert_eq!(status.path, Some(Path::CudaIpc));
+            assert_eq!(r.stats().waits.copy > before, r.rank() == copier);
+        }
+        assert_eq!(r.stats().fallbacks, []);
     });
 }
 

@@ -28,6 +28,28 @@ fn dropping_the_last_communicator_warns_of_leftovers() {
 }
 
 #[test]
+fn a_second_shutdown_returns_only_after_the_first() {
+    job(2).run(|r| {
+        let world = r.form(Link::Shm, |config| config).world;
+        if r.rank() == 1 {
+            std::thread::sleep(millis(300));
+            let mut bytes = vec![0; MIB];
+            world.recv(&mut bytes, 0, 0).unwrap();
+            return assert_pattern(&bytes, 1);
+        }
+        drop(world.isend(pattern(1, MIB), 1, 0));
+        std::thread::scope(|threads| {
+            for _ in 0..2 {
+                threads.spawn(|| {
+                    world.clone().shutdown().unwrap();
+                    assert_eq!(world.stats().sent(rankwire::Path::ShmPipeline).messages, 1);
+                });
+            }
+        });
+    });
+}
+
+#[test]
 fn shutdown_delivers_what_was_sent() {
     job(2).run(|r| {
         for link in Link::HOST {

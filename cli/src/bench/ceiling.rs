@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::hint::black_box;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use rankwire::Config;
 use rankwire::device::Placement;
 use serde::Serialize;
 
@@ -64,7 +66,15 @@ impl<'a> Ceilings<'a> {
 
     fn measure(&self, limit: Limit) -> Result<Ceiling> {
         let (name, gbps) = match limit {
-            Limit::Memcpy => ("one-core memcpy".to_owned(), self.on(0, || self.memcpy())?),
+            Limit::Memcpy => {
+                let threads = self
+                    .pair
+                    .follow(setting("RANKWIRE_COPY_THREADS", |cpus| (cpus / 2).clamp(1, 4)))?;
+                (
+                    format!("memcpy, {}", counted(threads, "thread")),
+                    self.on(0, || self.memcpy(threads))?,
+                )
+            }
             Limit::DeviceCopy => (
                 "device-to-device copy".to_owned(),
                 self.on(0, || self.gpu_copy(Placement::Device))?,
@@ -77,12 +87,10 @@ impl<'a> Ceilings<'a> {
                 ("copy between device and pinned memory".to_owned(), slowest)
             }
             Limit::Loopback => {
-                let (streams, cpus) = (loopback::streams(), self.pair.share(loopback::own_cpus())?);
-                let streams = self.pair.follow(streams)?;
-                let name = format!(
-                    "plain loopback TCP, {streams} stream{}",
-                    if streams == 1 { "" } else { "s" }
-                );
+                let streams =
+                    self.pair.follow(setting("RANKWIRE_RAILS", |cpus| (cpus - 1).clamp(1, 8)))?;
+                let cpus = self.pair.share(loopback::own_cpus())?;
+                let name = format!("plain loopback TCP, {}", counted(streams, "stream"));
                 (name, self.on(0, || loopback::gbps(streams, &cpus, self.duration))?)
             }
         };
@@ -95,10 +103,15 @@ impl<'a> Ceilings<'a> {
         Ok(self.pair.share(self.pair.agree(mine)?)?[rank])
     }
 
-    fn memcpy(&self) -> Result<f64> {
+    fn memcpy(&self, threads: usize) -> Result<f64> {
         let (from, mut to) = (vec![1u8; HOST_BYTES], vec![2u8; HOST_BYTES]);
         self.median_gbps(HOST_BYTES, || {
-            black_box(&mut to).copy_from_slice(black_box(&from));
+            let share = HOST_BYTES.div_ceil(threads);
+            thread::scope(|scope| {
+                for (to, from) in to.chunks_mut(share).zip(from.chunks(share)) {
+                    scope.spawn(move || black_box(to).copy_from_slice(black_box(from)));
+                }
+            });
             Ok(())
         })
     }
@@ -122,4 +135,15 @@ impl<'a> Ceilings<'a> {
         }
         Ok(bytes as f64 / 1e9 / quantile(&mut samples, 0.5))
     }
+}
+
+/// The value of a setting that counts threads or, if it is unset, what suits this rank's CPUs.
+fn setting(name: &str, default: fn(usize) -> usize) -> usize {
+    let settings = Config::new().settings().unwrap_or_default();
+    let set = settings.iter().find(|it| it.name == name).and_then(|it| it.value.parse().ok());
+    set.unwrap_or_else(|| default(thread::available_parallelism().map_or(1, usize::from)))
+}
+
+fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use memmap2::{Advice, MmapMut};
-use rankwire::Config;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use super::timing::quantile;
@@ -15,14 +14,6 @@ use super::timing::quantile;
 /// Each thread walks a ring of such chunks, as a pipeline walks its staging memory.
 const CHUNK: usize = 1 << 20;
 const RING: usize = 32 * CHUNK;
-
-/// As many as `RANKWIRE_RAILS`; by default one for each CPU but the caller's, up to eight.
-pub fn streams() -> usize {
-    let settings = Config::new().settings().unwrap_or_default();
-    let rails = settings.iter().find(|setting| setting.name == "RANKWIRE_RAILS");
-    let spare = thread::available_parallelism().map_or(0, |cpus| cpus.get() - 1);
-    rails.and_then(|rails| rails.value.parse().ok()).unwrap_or(spare.clamp(1, 8))
-}
 
 /// The CPUs that this rank may run on.
 pub fn own_cpus() -> Vec<usize> {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use anyhow::Result;
-use rankwire::{Path, Profile};
+use rankwire::{MemoryKind, Path, Profile};
 use serde::Serialize;
 
 use crate::bench::units::{KIB, MIB, show_size};
@@ -109,16 +109,18 @@ impl Setting {
     /// Adds the values to `profile`.
     pub fn enter(&self, profile: &mut Profile, path: Path, device: bool) -> Result<()> {
         let Values { rails, chunk_size, depth, eager_limit } = self.values;
+        let memory = if device { MemoryKind::Device } else { MemoryKind::Host };
         rails.map_or(Ok(()), |rails| profile.set_rails(rails as u32))?;
-        depth.map_or(Ok(()), |depth| profile.set_depth(path, device, depth as u32))?;
+        depth.map_or(Ok(()), |depth| profile.set_depth(path, memory, depth as u32))?;
         if let Some(limit) = eager_limit {
-            profile
-                .set_eager_limit(matches!(path, Path::OfiPipeline | Path::OfiDirect), limit as u64);
+            let network = matches!(path, Path::OfiPipeline | Path::OfiDirect);
+            let eager = if network { Path::OfiEager } else { Path::ShmEager };
+            profile.set_eager_limit(eager, limit as u64)?;
         }
         let mut current = None;
         for (from, chunk) in [(0, chunk_size)].into_iter().chain(self.bands()) {
             if std::mem::replace(&mut current, chunk) != chunk {
-                profile.set_chunk_size(path, device, from as u64, chunk.map(|it| it as u64))?;
+                profile.set_chunk_size(path, memory, from as u64, chunk.map(|it| it as u64))?;
             }
         }
         Ok(())
@@ -149,7 +151,9 @@ mod tests {
             let setting = Setting { chunks: swept.iter().copied().collect(), ..Setting::default() };
             let mut profile = Profile::new();
             setting.enter(&mut profile, Path::ShmPipeline, true).unwrap();
-            profile.chunk_size(Path::ShmPipeline, true, bytes as u64).map(|it| it as usize)
+            profile
+                .chunk_size(Path::ShmPipeline, MemoryKind::Device, bytes as u64)
+                .map(|it| it as usize)
         };
         let swept = [(MIB, Some(64 * KIB)), (4 * MIB, None), (16 * MIB, Some(MIB))];
         let sizes = [256 * KIB, MIB, 2 * MIB - 1, 2 * MIB, 8 * MIB, 32 * MIB];

@@ -46,14 +46,9 @@ fn gbps_counts_gigabytes() {
 #[test]
 fn without_a_gpu_the_table_says_that_it_is_emulated() {
     let ran = run("RANKWIRE_IPC=off rankwire bench bw --sizes 64K --duration 1ms");
-    for words in [
-        "no GPU was found",
-        "GB/s",
-        "of ceiling",
-        "64 KiB",
-        "one-core memcpy",
-        "RANKWIRE_IPC is off",
-    ] {
+    for words in
+        ["no GPU was found", "GB/s", "of ceiling", "64 KiB", "memcpy, ", "RANKWIRE_IPC is off"]
+    {
         assert!(ran.succeeded().contains(words), "no {words:?} in {ran:#?}");
     }
 }

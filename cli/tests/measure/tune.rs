@@ -2,7 +2,7 @@ use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
-use rankwire::{Path, Profile};
+use rankwire::{MemoryKind, Path, Profile};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
@@ -38,13 +38,19 @@ fn one_node_tunes_shared_memory_and_the_network() {
                 figure(row, "tuned_ratio"),
                 figure(row, "tuned_gbps") / figure(row, "best_gbps"),
             );
-            assert_eq!(profile.chunk_size(path, false, bytes), row["tuned"]["chunk_size"].as_u64());
-            assert_eq!(profile.depth(path, false).map(u64::from), row["tuned"]["depth"].as_u64());
+            assert_eq!(
+                profile.chunk_size(path, MemoryKind::Host, bytes),
+                row["tuned"]["chunk_size"].as_u64()
+            );
+            assert_eq!(
+                profile.depth(path, MemoryKind::Host).map(u64::from),
+                row["tuned"]["depth"].as_u64()
+            );
         }
     }
     let report = place.read("r.html");
     assert_eq!(report.matches("<svg").count(), 4);
-    assert!(report.contains("one-core memcpy") && report.contains("plain loopback TCP"));
+    assert!(report.contains("memcpy, ") && report.contains("plain loopback TCP"));
     assert!(!report.contains("src=") && !report.contains("href="));
     let line = "RANKWIRE_PROFILE=rankwire-profile.toml rankwire bench latency --sizes 1M --duration 1ms --json";
     let ran = place.run(line);

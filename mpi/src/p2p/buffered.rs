@@ -93,7 +93,7 @@ fn detach<N: Integer>(socket: &Socket, address: Address, size: &mut N) -> Result
 fn flushing(socket: &Socket) -> Activity {
     let socket = lock(socket);
     let parts = socket.iter().flat_map(|it| &it.sends).map(|(send, _)| send.clone()).collect();
-    Activity::Many { parts, role: Role::Send, cancellable: false }
+    Activity::Parts { parts, role: Role::Send, cancellable: false }
 }
 
 pub fn flush_attached(socket: &Socket) -> Result {

@@ -3,12 +3,14 @@
 use std::ffi::c_int;
 use std::sync::Arc;
 
+use rankwire::RawReceive;
+
 use super::request::{Activity, Entry, REQUESTS, SENT};
 use super::status::{Outcome, report_nothing};
 use crate::abi::*;
 use crate::arguments::{Array, Integer};
 use crate::error::{Failure, Result};
-use crate::table::{Slots, calls_are_concurrent};
+use crate::table::{Handle, Slots, calls_are_concurrent};
 
 type Requests = Slots<RequestHandle, Entry>;
 
@@ -87,18 +89,34 @@ fn conclude(handle: &mut RequestHandle, status: Option<&mut Status>, manner: Man
     }
 }
 
-/// Concludes the requests at `indices`. If one fails, each status says how its request ended.
-#[inline(always)]
+impl Array<Status> {
+    /// None if the program ignores them.
+    #[inline(always)]
+    fn places_for(&mut self, requests: usize) -> Result<&mut [Status]> {
+        self.write(if self.is_null() { 0 } else { requests })
+    }
+}
+
 fn conclude_each(
     handles: &mut [RequestHandle],
     indices: impl ExactSizeIterator<Item = usize>,
     mut statuses: Array<Status>,
     manner: Manner,
 ) -> Result {
-    let statuses = statuses.write(if statuses.is_null() { 0 } else { indices.len() })?;
+    let places = statuses.places_for(indices.len())?;
+    report_each(indices, places, |index, status| conclude(&mut handles[index], status, manner))
+}
+
+/// Has the requests at `indices` reported. If one fails, each status says how its request ended.
+#[inline(always)]
+fn report_each(
+    indices: impl Iterator<Item = usize>,
+    statuses: &mut [Status],
+    mut report: impl FnMut(usize, Option<&mut Status>) -> Result,
+) -> Result {
     let mut first: Option<Failure> = None;
     for (place, index) in indices.enumerate() {
-        let result = conclude(&mut handles[index], statuses.get_mut(place), manner);
+        let result = report(index, statuses.get_mut(place));
         if result.is_ok() && first.is_none() {
             continue;
         }
@@ -208,10 +226,75 @@ pub fn wait(handle: &mut RequestHandle, status: Option<&mut Status>) -> Result {
     conclude(handle, status, Manner::Wait)
 }
 
-pub fn waitall(count: c_int, mut handles: Array<RequestHandle>, statuses: Array<Status>) -> Result {
+pub fn waitall(
+    count: c_int,
+    mut handles: Array<RequestHandle>,
+    mut statuses: Array<Status>,
+) -> Result {
     let handles = handles.write(count.count()?)?;
-    check_all(handles)?;
-    conclude_each(handles, 0..handles.len(), statuses, Manner::Wait)
+    let places = statuses.places_for(handles.len())?;
+    // With concurrent calls, a receive must stay where another thread can cancel it.
+    let mut results = match calls_are_concurrent() {
+        true => check_all(handles).map(|()| Vec::new())?,
+        false => RawReceive::wait_all(REQUESTS.with(|requests| lend_receives(requests, handles))?),
+    }
+    .into_iter();
+    report_each(
+        0..handles.len(),
+        places,
+        #[inline(always)]
+        |index, mut status| {
+            let handle = &mut handles[index];
+            let lent = REQUESTS.with(
+                #[inline(always)]
+                |requests| {
+                    let entry = requests.find(*handle)?;
+                    let room = entry.end_loan()?;
+                    let reported = match results.next()? {
+                        Ok(message) => Outcome::Received(message).report(status.take()),
+                        Err(error) => {
+                            let failed = Outcome::Failed(error, room).report(status.take());
+                            failed.map_err(|failure| failure.on(&entry.comm))
+                        }
+                    };
+                    if entry.plan.is_none() {
+                        requests.discard(std::mem::replace(handle, MPI_REQUEST_NULL));
+                    }
+                    Some(reported)
+                },
+            );
+            lent.unwrap_or_else(
+                #[inline(always)]
+                || conclude(handle, status, Manner::Wait),
+            )
+        },
+    )
+}
+
+/// Takes the plain receives out of their entries, to be waited for together. If a handle is bad, it
+/// takes none.
+#[inline(always)]
+fn lend_receives(
+    requests: &mut Requests,
+    handles: &[RequestHandle],
+) -> Result<Vec<RawReceive<'static>>> {
+    let mut receives = Vec::with_capacity(handles.len());
+    for &handle in handles {
+        match requests.find(handle) {
+            Some(entry) => receives.extend(entry.receive().and_then(Option::take)),
+            None if matches!(handle, MPI_REQUEST_NULL | SENT) => {}
+            None => {
+                let mut receives = receives.into_iter();
+                for &handle in handles {
+                    if let Some(place @ None) = requests.find(handle).and_then(Entry::receive) {
+                        *place = receives.next();
+                    }
+                }
+                return Err(handle.refuse());
+            }
+        }
+    }
+    Ok(receives)
 }
 
 pub fn waitany(

@@ -104,7 +104,7 @@ fn receive(
         // Other libraries copy it on the spot, and some programs free its buffer after one test.
         rankwire::wait_all_until([&request], Instant::now() + OWN_MESSAGE);
     }
-    Ok((comm, Activity::One { request, role: Role::Receive(data.bytes) }))
+    Ok((comm, Activity::of(request, Role::Receive(data.bytes))))
 }
 
 pub fn mrecv(

@@ -1,5 +1,8 @@
 //! The commonest calls, on a predefined datatype and a named peer, with nothing built on the way.
 //! On `None` nothing has happened, and the general form takes over, errors and all.
+//!
+//! Buffers and entries are made where they are used and never moved: a processor stalls when it
+//! copies in wide pieces what it has just written in narrow ones.
 
 use std::ffi::c_int;
 
@@ -13,8 +16,9 @@ use crate::comm::{CommRef, Communicator};
 use crate::datatype::{LOWEST_ADDRESS, predefined};
 use crate::error::Result;
 
+#[derive(Clone, Copy)]
 pub struct Quick {
-    raw: RawBuffer,
+    base: usize,
     bytes: usize,
     peer: usize,
     tag: u32,
@@ -33,48 +37,80 @@ impl Quick {
         let bytes =
             usize::try_from(count.get()).ok()?.checked_mul(predefined::gapless_size(datatype)?)?;
         let (peer, tag) = (peer as usize, u32::try_from(tag).ok()?);
-        if peer >= comm.public.size() || base.0 < LOWEST_ADDRESS {
-            return None;
-        }
+        let usual = peer < comm.public.size() && base.0 >= LOWEST_ADDRESS;
+        usual.then_some(Self { base: base.0, bytes, peer, tag })
+    }
+
+    #[inline(always)]
+    fn with_buffer(self, action: impl FnOnce(&mut RawBuffer) -> Result) -> Result {
         // SAFETY: the program keeps a buffer valid, and its hands off it, until the operation ends.
-        Some(Self { raw: unsafe { RawBuffer::new(base.0 as _, bytes) }.ok()?, bytes, peer, tag })
+        match &mut unsafe { RawBuffer::new(self.base as _, self.bytes) } {
+            Ok(raw) => action(raw),
+            Err(error) => Err(error.clone().into()),
+        }
     }
 
     #[inline(always)]
     pub fn send(self, comm: &Communicator) -> Result {
-        Ok(comm.public.send(&self.raw, self.peer, self.tag)?)
+        self.with_buffer(
+            #[inline(always)]
+            |raw| Ok(comm.public.send(&*raw, self.peer, self.tag)?),
+        )
     }
 
     #[inline(always)]
-    pub fn recv(mut self, comm: &Communicator, status: Option<&mut Status>) -> Result {
-        match comm.public.recv(&mut self.raw, self.peer, self.tag) {
-            Ok(_) if status.is_none() => Ok(()),
-            result => Outcome::of(result, Role::Receive(self.bytes)).report(status),
-        }
+    pub fn recv(self, comm: &Communicator, status: Option<&mut Status>) -> Result {
+        self.with_buffer(
+            #[inline(always)]
+            |raw| match comm.public.recv(raw, self.peer, self.tag) {
+                Ok(_) if status.is_none() => Ok(()),
+                result => Outcome::of(result, Role::Receive(self.bytes)).report(status),
+            },
+        )
     }
 
     #[inline(always)]
-    pub fn isend(self, comm: CommRef, out: &mut RequestHandle) -> Result {
-        let request = comm.public.isend(self.raw, self.peer, self.tag);
-        if !request.has_ended() {
-            return Entry::publish(comm, Activity::One { request, role: Role::Send }, out);
-        }
-        match request.wait().result {
-            Ok(_) => *out = SENT,
-            failed => Entry::publish(comm, Activity::Over(Outcome::of(failed, Role::Send)), out)?,
-        }
-        Ok(())
+    pub fn isend(self, comm: &CommRef, out: &mut RequestHandle) -> Result {
+        self.with_buffer(
+            #[inline(always)]
+            |raw| {
+                if comm.public.try_send(&*raw, self.peer, self.tag) {
+                    *out = SENT;
+                    return Ok(());
+                }
+                let request = comm.public.isend(raw.clone(), self.peer, self.tag);
+                Entry::publish(comm.clone(), Activity::send(request), out)
+            },
+        )
     }
 
     #[inline(always)]
-    pub fn irecv(self, comm: CommRef, out: &mut RequestHandle) -> Result {
-        let (request, role) =
-            (comm.public.irecv(self.raw, self.peer, self.tag), Role::Receive(self.bytes));
-        *out = REQUESTS.insert(Entry {
-            comm,
-            activity: Some(Activity::One { request, role }),
-            plan: None,
-        })?;
-        Ok(())
+    pub fn irecv(self, comm: &CommRef, out: &mut RequestHandle) -> Result {
+        let Self { bytes, peer, tag, .. } = self;
+        self.with_buffer(
+            #[inline(always)]
+            |raw| {
+                *out = REQUESTS.with(
+                    #[inline(always)]
+                    |requests| {
+                        requests.insert_with(
+                            #[inline(always)]
+                            || {
+                                // SAFETY: it goes into an entry with `comm`.
+                                let activity = unsafe {
+                                    Activity::receive(comm, raw, bytes, (peer.into(), tag.into()))
+                                }?;
+                                Ok(Entry {
+                                    comm: comm.clone(),
+                                    activity: Some(activity),
+                                    plan: None,
+                                })
+                            },
+                        )
+                    },
+                )?;
+                Ok(())
+            },
+        )
     }
 }

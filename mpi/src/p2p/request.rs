@@ -3,12 +3,12 @@
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use rankwire::{Operation, RawBuffer, Request};
+use rankwire::{Operation, RawBuffer, RawReceive, Request, Source, Tag};
 
 use super::start::Plan;
 use super::status::{Outcome, Role};
 use crate::abi::*;
-use crate::comm::CommRef;
+use crate::comm::{CommRef, Communicator};
 use crate::error::Result;
 use crate::table::{Table, lock};
 
@@ -24,12 +24,12 @@ const ROUND_TRIP: usize = 3;
 pub static REQUESTS: Table<RequestHandle, Entry> = Table::new();
 
 /// The operations whose handles were freed before they ended. Dropping a receive would cancel it.
-static FREED: Mutex<Vec<Activity>> = Mutex::new(Vec::new());
+static FREED: Mutex<Vec<Arc<dyn Part>>> = Mutex::new(Vec::new());
 
 pub struct Entry {
-    pub comm: CommRef,
-    /// `None` while a persistent request is inactive.
+    /// `None` while a persistent request is inactive. It is first, as it may borrow from `comm`.
     pub activity: Option<Activity>,
+    pub comm: CommRef,
     /// What a persistent request starts.
     pub plan: Option<Arc<Plan>>,
 }
@@ -42,6 +42,22 @@ impl Entry {
             _ => REQUESTS.insert(Self { comm, activity: Some(activity), plan: None })?,
         };
         Ok(())
+    }
+
+    /// Where its receive is kept, if it is a plain one.
+    #[inline(always)]
+    pub fn receive(&mut self) -> Option<&mut Option<RawReceive<'static>>> {
+        let Some(Activity::Receive { receive, .. }) = &mut self.activity else { return None };
+        Some(receive)
+    }
+
+    /// If its receive has been taken, makes it inactive and gives the length of the buffer.
+    #[inline(always)]
+    pub fn end_loan(&mut self) -> Option<usize> {
+        let Some(Activity::Receive { receive: None, room }) = self.activity else { return None };
+        // Nothing is left in it to drop.
+        std::mem::forget(self.activity.take());
+        Some(room)
     }
 }
 
@@ -68,16 +84,19 @@ impl<B: Send + Sync> Part for Request<B> {
     }
 }
 
-/// An operation that has been started.
+/// An operation that has been started. It is kept small, because moving it about costs as much as a
+/// small message.
 pub enum Activity {
     Over(Outcome),
     /// The common case, which allocates nothing.
-    One {
-        request: Request<RawBuffer>,
-        role: Role,
+    Receive {
+        /// `None` while `MPI_Waitall` has it.
+        receive: Option<RawReceive<'static>>,
+        /// The length of the buffer.
+        room: usize,
     },
     /// The first part gives the outcome, unless a later one fails.
-    Many {
+    Parts {
         parts: Vec<Arc<dyn Part>>,
         role: Role,
         cancellable: bool,
@@ -85,12 +104,43 @@ pub enum Activity {
 }
 
 impl Activity {
+    /// One transfer, of any kind.
+    pub fn of(part: impl Part + 'static, role: Role) -> Self {
+        Self::Parts { parts: vec![Arc::new(part)], role, cancellable: true }
+    }
+
+    pub fn send(request: Request<RawBuffer>) -> Self {
+        match request.has_ended() {
+            true => Self::Over(Outcome::of(request.wait().result, Role::Send)),
+            false => Self::of(request, Role::Send),
+        }
+    }
+
+    /// Starts a receive into the `room` bytes of `buffer`.
+    ///
+    /// # Safety
+    /// `comm` lives until the result has been waited for, dropped, released or made into parts, as it
+    /// does when both go into an [`Entry`].
+    #[inline(always)]
+    pub unsafe fn receive(
+        comm: &Communicator,
+        buffer: &mut RawBuffer,
+        room: usize,
+        (from, tag): (Source, Tag),
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        let comm = unsafe { &*std::ptr::from_ref(&comm.public) };
+        Ok(Self::Receive { receive: Some(comm.irecv_raw(buffer, from, tag)?), room })
+    }
+
     #[inline(always)]
     pub fn wait(self) -> Outcome {
         match self {
             Self::Over(outcome) => outcome,
-            Self::One { request, role } => Outcome::of(request.wait().result, role),
-            Self::Many { parts, role, .. } => {
+            Self::Receive { receive, room } => {
+                receive.map_or(Outcome::Empty, |it| Outcome::of(it.wait(), Role::Receive(room)))
+            }
+            Self::Parts { parts, role, .. } => {
                 let results = parts.into_iter().filter_map(Part::finish);
                 let result = results.reduce(|first, next| first.and_then(|it| next.map(|_| it)));
                 result.map_or(Outcome::Empty, |result| Outcome::of(result, role))
@@ -103,15 +153,15 @@ impl Activity {
     pub fn is_over(&self) -> bool {
         match self {
             Self::Over(_) => true,
-            Self::One { request, .. } => request.test(),
-            Self::Many { parts, .. } => parts.iter().all(|part| part.is_over()),
+            Self::Receive { receive, .. } => rankwire::test_all(receive),
+            Self::Parts { parts, .. } => parts.iter().all(|part| part.is_over()),
         }
     }
 
     pub fn cancel(&self) {
         match self {
-            Self::One { request, .. } => request.cancel(),
-            Self::Many { parts, cancellable: true, .. } => parts.iter().for_each(|it| it.cancel()),
+            Self::Receive { receive, .. } => receive.iter().for_each(RawReceive::cancel),
+            Self::Parts { parts, cancellable: true, .. } => parts.iter().for_each(|it| it.cancel()),
             _ => {}
         }
         // Programs expect the very next test to know the fate of a send to their own rank.
@@ -132,19 +182,21 @@ impl Activity {
     pub fn into_parts(self) -> Vec<Arc<dyn Part>> {
         match self {
             Self::Over(_) => Vec::new(),
-            Self::One { request, .. } => vec![Arc::new(request)],
-            Self::Many { parts, .. } => parts,
+            Self::Receive { receive, .. } => {
+                Vec::from_iter(receive.map(|it| Arc::new(it.into_request()) as _))
+            }
+            Self::Parts { parts, .. } => parts,
         }
     }
 
     /// Makes progress, and gives a part that still runs, to wait for outside the table's lock.
     pub fn running_part(&mut self) -> Option<Arc<dyn Part>> {
         match *self {
-            Self::Many { ref parts, .. } => parts.iter().find(|part| !part.is_over()).cloned(),
-            Self::One { role, .. } if !self.is_over() => {
+            Self::Parts { ref parts, .. } => parts.iter().find(|part| !part.is_over()).cloned(),
+            Self::Receive { room, .. } if !self.is_over() => {
                 let parts = self.take().into_parts();
                 let running = parts.first().cloned();
-                *self = Self::Many { parts, role, cancellable: true };
+                *self = Self::Parts { parts, role: Role::Receive(room), cancellable: true };
                 running
             }
             _ => None,
@@ -153,24 +205,20 @@ impl Activity {
 
     /// Lets it run to its end with nobody to wait for it.
     pub fn release(self) {
-        if matches!(
-            self,
-            Self::One { role: Role::Receive(_), .. } | Self::Many { role: Role::Receive(_), .. }
-        ) {
+        if matches!(self, Self::Receive { .. } | Self::Parts { role: Role::Receive(_), .. }) {
             let mut freed = lock(&FREED);
             if freed.len() == freed.capacity() {
-                freed.retain(|activity| !activity.is_over());
+                freed.retain(|part| !part.is_over());
                 let left = freed.len();
                 freed.reserve(left);
             }
-            freed.push(self);
+            freed.extend(self.into_parts());
         }
     }
 }
 
 /// Gives the freed receives time to match what has been sent, and cancels the rest.
 pub fn finish_freed() {
-    let freed = std::mem::take(&mut *lock(&FREED));
-    let parts: Vec<_> = freed.into_iter().flat_map(Activity::into_parts).collect();
+    let parts = std::mem::take(&mut *lock(&FREED));
     rankwire::wait_all_until(parts.iter().map(Arc::as_ref), Instant::now() + GRACE);
 }

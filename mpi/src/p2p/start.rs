@@ -20,10 +20,16 @@ pub enum Plan {
 }
 
 impl Plan {
+    /// # Safety
+    /// As for [`Activity::receive`].
     #[inline(always)]
-    fn begin(self, comm: &Communicator) -> Result<Activity> {
+    unsafe fn begin(self, comm: &Communicator) -> Result<Activity> {
         let (outgoing, mode) = match self {
-            Self::Receive(incoming) => return Ok(receive(comm, incoming)),
+            Self::Receive(None) => return Ok(Activity::Over(Outcome::Nobody)),
+            Self::Receive(Some(Incoming { mut data, from, tag })) => {
+                // SAFETY: the caller's promise.
+                return unsafe { Activity::receive(comm, &mut data.raw, data.bytes, (from, tag)) };
+            }
             Self::Send(None, _) => return Ok(Activity::Over(Outcome::Empty)),
             Self::Send(Some(outgoing), mode) => (outgoing, mode),
         };
@@ -35,32 +41,19 @@ impl Plan {
             Mode::Synchronous => comm.public.issend(data.raw, to, tag),
             _ => comm.public.isend(data.raw, to, tag),
         };
-        Ok(match request.has_ended() {
-            true => Activity::Over(Outcome::of(request.wait().result, Role::Send)),
-            false => Activity::One { request, role: Role::Send },
-        })
+        Ok(Activity::send(request))
     }
 
     #[inline(always)]
     fn start_now(self, comm: CommRef, out: &mut RequestHandle) -> Result {
-        let activity = self.begin(&comm)?;
+        // SAFETY: it goes into an entry with `comm`.
+        let activity = unsafe { self.begin(&comm) }?;
         Entry::publish(comm, activity, out)
     }
 
     fn keep(self, comm: CommRef, out: &mut RequestHandle) -> Result {
         *out = REQUESTS.insert(Entry { comm, activity: None, plan: Some(Arc::new(self)) })?;
         Ok(())
-    }
-}
-
-#[inline]
-fn receive(comm: &Communicator, incoming: Option<Incoming>) -> Activity {
-    let Some(Incoming { data, from, tag }) = incoming else {
-        return Activity::Over(Outcome::Nobody);
-    };
-    Activity::One {
-        request: comm.public.irecv(data.raw, from, tag),
-        role: Role::Receive(data.bytes),
     }
 }
 
@@ -78,7 +71,7 @@ macro_rules! starters {
         ) -> Result {
             let comm = Communicator::of(comm)?;
             $(if let Some(quick) = Quick::new(&comm, base, count, datatype, peer, tag) {
-                return quick.$quick(comm, out);
+                return quick.$quick(&comm, out);
             })?
             $plan($arguments::new(&comm, (base, count, datatype), peer, tag)?).$how(comm, out)
         }
@@ -103,7 +96,8 @@ pub fn start(handle: &mut RequestHandle) -> Result {
         Result::Ok((entry.comm.clone(), entry.plan.clone().filter(|_| entry.activity.is_none())))
     })?;
     let begin = || match plan {
-        Some(plan) => Plan::clone(&plan).begin(&comm),
+        // SAFETY: it goes into the entry that holds `comm`, or is dropped before that clone.
+        Some(plan) => unsafe { Plan::clone(&plan).begin(&comm) },
         None => fail!(MPI_ERR_REQUEST, "the request is not persistent, or is active already"),
     };
     let activity = begin().map_err(|failure| failure.on(&comm))?;
@@ -114,16 +108,21 @@ pub fn startall(count: c_int, mut handles: Array<RequestHandle>) -> Result {
     handles.write(count.count()?)?.iter_mut().try_for_each(start)
 }
 
-/// Joins a receive and a send into one operation, which has the status of the receive.
-fn both(receiving: Activity, sending: Option<Arc<dyn Part>>) -> Activity {
-    let Some(sending) = sending else { return receiving };
-    let role = match receiving {
-        Activity::One { role, .. } => role,
-        _ => Role::SendAlone,
-    };
-    let mut parts = receiving.into_parts();
-    parts.push(sending);
-    Activity::Many { parts, role, cancellable: false }
+/// Starts a receive and then `send` as one operation, which has the status of the receive.
+fn both(
+    comm: &Communicator,
+    incoming: Option<Incoming>,
+    send: impl FnOnce() -> Option<Arc<dyn Part>>,
+) -> Activity {
+    let role = incoming.as_ref().map_or(Role::SendAlone, |it| Role::Receive(it.data.bytes));
+    let receiving =
+        incoming.map(|it| Arc::new(comm.public.irecv(it.data.raw, it.from, it.tag)) as _);
+    let sending = send();
+    let cancellable = sending.is_none();
+    match Vec::from_iter(receiving.into_iter().chain(sending)) {
+        parts if parts.is_empty() => Activity::Over(Outcome::Nobody),
+        parts => Activity::Parts { parts, role, cancellable },
+    }
 }
 
 pub fn exchange(
@@ -131,8 +130,8 @@ pub fn exchange(
     outgoing: Option<Outgoing>,
     incoming: Option<Incoming>,
 ) -> Activity {
-    let receiving = receive(comm, incoming);
-    both(receiving, outgoing.map(|it| Arc::new(comm.public.isend(it.data.raw, it.to, it.tag)) as _))
+    let send = |it: Outgoing| Arc::new(comm.public.isend(it.data.raw, it.to, it.tag)) as _;
+    both(comm, incoming, || outgoing.map(send))
 }
 
 pub fn exchange_in_place(
@@ -144,8 +143,8 @@ pub fn exchange_in_place(
     match (Outgoing::new(comm, buffer, to, send_tag)?, Incoming::new(comm, buffer, from, recv_tag)?)
     {
         (Some(Outgoing { data, to, tag }), incoming @ Some(_)) => {
-            let sending = comm.public.isend(data.to_vec()?, to, tag);
-            Ok(both(receive(comm, incoming), Some(Arc::new(sending))))
+            let copy = data.to_vec()?;
+            Ok(both(comm, incoming, || Some(Arc::new(comm.public.isend(copy, to, tag)))))
         }
         (outgoing, incoming) => Ok(exchange(comm, outgoing, incoming)),
     }

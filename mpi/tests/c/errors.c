@@ -136,6 +136,28 @@ static void truncation(void) {
     CHECK(statuses[2].MPI_TAG == 6 && count_of(&statuses[2], MPI_INT) == 3);
 }
 
+/* A refused MPI_Waitall leaves every request as it was, and a handle given twice ends once. */
+static void bad_handle_among_good(void) {
+    MPI_Request requests[3];
+    MPI_Status statuses[3];
+    MPI_Comm own;
+    int in[] = {0, 0};
+    MPI_Comm_dup(WORLD, &own);
+    MPI_Irecv(&in[0], 1, MPI_INT, left, 7, own, &requests[0]);
+    MPI_Irecv(&in[1], 1, MPI_INT, left, 8, WORLD, &requests[1]);
+    requests[2] = (MPI_Request)WORLD;
+    FAILS(MPI_Waitall(3, requests, statuses), MPI_ERR_REQUEST);
+    MPI_Send(&(int){80}, 1, MPI_INT, right, 8, WORLD);
+    MPI_Send(&(int){70}, 1, MPI_INT, right, 7, own);
+    MPI_Comm_free(&own);
+    requests[2] = requests[1];
+    FAILS(MPI_Waitall(3, requests, statuses), MPI_ERR_IN_STATUS);
+    CHECK(in[0] == 70 && in[1] == 80 && statuses[0].MPI_TAG == 7 && statuses[1].MPI_TAG == 8);
+    CHECK(requests[0] == MPI_REQUEST_NULL && requests[1] == MPI_REQUEST_NULL);
+    EQUAL(statuses[1].MPI_ERROR, MPI_SUCCESS);
+    EQUAL(statuses[2].MPI_ERROR, MPI_ERR_REQUEST);
+}
+
 static MPI_Comm blamed;
 static int last_code;
 
@@ -167,4 +189,5 @@ static void a_send_can_be_cancelled(void) {
     MPI_Test(&request, &n, &status), CHECK(n && cancelled(&status));
 }
 
-TESTS(messages, handles, datatypes, the_rest, truncation, handlers, a_send_can_be_cancelled)
+TESTS(messages, handles, datatypes, the_rest, truncation, bad_handle_among_good, handlers,
+      a_send_can_be_cancelled)

@@ -27,25 +27,46 @@ const ROUTES: [Route; 6] = [
     (Path::OfiDirect, false),
 ];
 
-/// The keys of the `eager_limit` table, indexed by whether the peer is across the network.
+/// The keys of the `eager_limit` table, and the path of each.
 const REACHES: [&str; 2] = ["node", "network"];
+const EAGER_PATHS: [Path; 2] = [Path::ShmEager, Path::OfiEager];
 
 type Route = (Path, bool);
+
+/// The memory that a transfer involves, as a [`Profile`] tells transfers apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum MemoryKind {
+    /// Host memory at both ends.
+    Host,
+    /// Device memory at either end.
+    Device,
+}
+
+impl MemoryKind {
+    pub(crate) fn of(device: bool) -> Self {
+        if device { Self::Device } else { Self::Host }
+    }
+
+    fn on(self, path: Path) -> Route {
+        (path, self == Self::Device)
+    }
+}
 
 /// Values tuned for one kind of machine, as `rankwire tune` writes them and `RANKWIRE_PROFILE` or
 /// [`Config::profile`](super::Config::profile) loads them. It displays as its TOML text.
 ///
-/// Chunk size and depth are kept for each path that moves chunks, and by `device`: whether either
-/// side of the transfer is device memory. `shm-pipeline` and `ofi-pipeline` take both, `cuda-ring`
-/// only `true`, and `ofi-direct` only `false`.
+/// Chunk size and depth are kept for each path that moves chunks, and by [`MemoryKind`].
+/// `shm-pipeline` and `ofi-pipeline` take both kinds, `cuda-ring` only `Device`, and `ofi-direct` only
+/// `Host`.
 ///
 /// ```
-/// use rankwire::{Path, Profile};
+/// use rankwire::{MemoryKind, Path, Profile};
 ///
 /// let mut profile = Profile::for_this_machine();
-/// profile.set_chunk_size(Path::ShmPipeline, true, 16 << 20, Some(4 << 20))?;
-/// assert_eq!(profile.chunk_size(Path::ShmPipeline, true, 1 << 30), Some(4 << 20));
-/// assert_eq!(profile.chunk_size(Path::ShmPipeline, true, 1 << 20), None);
+/// profile.set_chunk_size(Path::ShmPipeline, MemoryKind::Device, 16 << 20, Some(4 << 20))?;
+/// assert_eq!(profile.chunk_size(Path::ShmPipeline, MemoryKind::Device, 1 << 30), Some(4 << 20));
+/// assert_eq!(profile.chunk_size(Path::ShmPipeline, MemoryKind::Device, 1 << 20), None);
 /// # Ok::<(), rankwire::Error>(())
 /// ```
 #[derive(Clone, Debug, Default)]
@@ -115,18 +136,18 @@ impl Profile {
     }
 
     /// The chunk size for a message of `message_len` bytes, unless that is left to rankwire.
-    pub fn chunk_size(&self, path: Path, device: bool, message_len: u64) -> Option<u64> {
-        self.routes.get(&(path, device))?.bands.range(..=message_len).next_back()?.1.value
+    pub fn chunk_size(&self, path: Path, memory: MemoryKind, message_len: u64) -> Option<u64> {
+        self.routes.get(&memory.on(path))?.bands.range(..=message_len).next_back()?.1.value
     }
 
     /// The chunks in flight per message, unless that is left to rankwire.
-    pub fn depth(&self, path: Path, device: bool) -> Option<u32> {
-        Some(self.routes.get(&(path, device))?.depth?.value)
+    pub fn depth(&self, path: Path, memory: MemoryKind) -> Option<u32> {
+        Some(self.routes.get(&memory.on(path))?.depth?.value)
     }
 
-    /// The eager limit across the network or within a node, unless that is left to rankwire.
-    pub fn eager_limit(&self, network: bool) -> Option<u64> {
-        Some(self.eager_limits[usize::from(network)]?.value)
+    /// The eager limit of `shm-eager` or `ofi-eager`, unless that is left to rankwire.
+    pub fn eager_limit(&self, path: Path) -> Option<u64> {
+        Some(self.eager_limits[EAGER_PATHS.iter().position(|&it| it == path)?]?.value)
     }
 
     /// The number of rails, unless that is left to rankwire.
@@ -143,13 +164,13 @@ impl Profile {
     pub fn set_chunk_size(
         &mut self,
         path: Path,
-        device: bool,
+        memory: MemoryKind,
         from: u64,
         size: Option<u64>,
     ) -> Result<()> {
         let value = size.map(|size| checked(&keys::CHUNK_SIZE, size)).transpose()?;
         let band = Entry { value: value.map(|entry| entry.value), line: 0 };
-        self.tuning((path, device))?.bands.insert(from, band);
+        self.tuning(memory.on(path))?.bands.insert(from, band);
         Ok(())
     }
 
@@ -158,15 +179,22 @@ impl Profile {
     /// # Errors
     /// [`InvalidSetting`](crate::ErrorKind::InvalidSetting) unless `depth` is from 1 to 1024 and
     /// `path` moves chunks of such memory.
-    pub fn set_depth(&mut self, path: Path, device: bool, depth: u32) -> Result<()> {
+    pub fn set_depth(&mut self, path: Path, memory: MemoryKind, depth: u32) -> Result<()> {
         let depth = checked(&keys::DEPTH, depth)?;
-        self.tuning((path, device))?.depth = Some(depth);
+        self.tuning(memory.on(path))?.depth = Some(depth);
         Ok(())
     }
 
-    /// Sets the eager limit across the network or within a node.
-    pub fn set_eager_limit(&mut self, network: bool, bytes: u64) {
-        self.eager_limits[usize::from(network)] = Some(Entry { value: bytes, line: 0 });
+    /// Sets the eager limit within a node or across the network.
+    ///
+    /// # Errors
+    /// [`InvalidSetting`](crate::ErrorKind::InvalidSetting) unless `path` is `shm-eager` or `ofi-eager`.
+    pub fn set_eager_limit(&mut self, path: Path, bytes: u64) -> Result<()> {
+        let reach = EAGER_PATHS.iter().position(|&it| it == path).ok_or_else(|| {
+            invalid(format!("{path} has no eager limit; expected shm-eager or ofi-eager"))
+        })?;
+        self.eager_limits[reach] = Some(Entry { value: bytes, line: 0 });
+        Ok(())
     }
 
     /// Sets the number of rails.

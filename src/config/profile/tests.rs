@@ -21,18 +21,18 @@ fn load(bytes: impl AsRef<[u8]>) -> Result<Profile> {
 fn assert_holds_version_1(profile: &Profile) {
     assert_eq!(profile.hardware(), Some("16 x Made-up CPU, GPU 10de:2330"));
     assert_eq!(profile.rails(), Some(3));
-    assert_eq!([false, true].map(|net| profile.eager_limit(net)), [Some(8 << 10), Some(64 << 10)]);
+    assert_eq!(EAGER_PATHS.map(|it| profile.eager_limit(it)), [Some(8 << 10), Some(64 << 10)]);
     let lens = [(1 << 20) - 1, 1 << 20, (16 << 20) - 1, 16 << 20, 1 << 30];
     assert_eq!(
-        lens.map(|len| profile.chunk_size(Path::ShmPipeline, true, len)),
+        lens.map(|len| profile.chunk_size(Path::ShmPipeline, MemoryKind::Device, len)),
         [None, Some(512 << 10), Some(512 << 10), Some(4 << 20), None]
     );
     assert_eq!(
-        ROUTES.map(|(path, device)| profile.chunk_size(path, device, 2 << 20)),
+        ROUTES.map(|(path, device)| profile.chunk_size(path, MemoryKind::of(device), 2 << 20)),
         [None, Some(512 << 10), Some(32 << 20), None, None, Some(1 << 20)]
     );
     assert_eq!(
-        ROUTES.map(|(path, device)| profile.depth(path, device)),
+        ROUTES.map(|(path, device)| profile.depth(path, MemoryKind::of(device))),
         [None, Some(4), None, Some(16), None, None]
     );
 }
@@ -65,7 +65,7 @@ fn version_1_reads_the_same_however_it_was_saved() {
 #[test]
 fn one_eager_limit_serves_both_reaches() {
     let profile = load("version = 1\neager_limit = '2k'").unwrap();
-    assert_eq!([false, true].map(|network| profile.eager_limit(network)), [Some(2048); 2]);
+    assert_eq!(EAGER_PATHS.map(|it| profile.eager_limit(it)), [Some(2048); 2]);
 }
 
 #[test]
@@ -114,19 +114,23 @@ fn what_is_not_a_profile_is_refused_by_name() {
 fn what_is_set_is_saved_and_nothing_unreadable_can_be_set() {
     let mut profile = Profile { hardware: Some("a \"b\" \\ é".into()), ..Profile::new() };
     profile.set_rails(2).unwrap();
-    profile.set_eager_limit(true, u64::MAX);
-    profile.set_depth(Path::OfiPipeline, true, 9).unwrap();
-    profile.set_chunk_size(Path::OfiPipeline, true, 100, Some(5000)).unwrap();
+    profile.set_eager_limit(Path::OfiEager, u64::MAX).unwrap();
+    assert!(profile.set_eager_limit(Path::CudaIpc, 1).is_err());
+    profile.set_depth(Path::OfiPipeline, MemoryKind::Device, 9).unwrap();
+    profile.set_chunk_size(Path::OfiPipeline, MemoryKind::Device, 100, Some(5000)).unwrap();
     assert!(profile.set_rails(0).is_err());
-    assert!(profile.set_depth(Path::OfiPipeline, true, 0).is_err());
-    assert!(profile.set_depth(Path::ShmEager, false, 1).is_err());
-    assert!(profile.set_chunk_size(Path::OfiPipeline, true, 100, Some(1)).is_err());
+    assert!(profile.set_depth(Path::OfiPipeline, MemoryKind::Device, 0).is_err());
+    assert!(profile.set_depth(Path::ShmEager, MemoryKind::Host, 1).is_err());
+    assert!(profile.set_chunk_size(Path::OfiPipeline, MemoryKind::Device, 100, Some(1)).is_err());
 
     let read = load(profile.to_string()).unwrap();
     assert_eq!((read.hardware(), read.rails()), (profile.hardware(), Some(2)));
-    assert_eq!((read.eager_limit(false), read.eager_limit(true)), (None, Some(u64::MAX)));
-    assert_eq!(read.depth(Path::OfiPipeline, true), Some(9));
-    assert_eq!(read.chunk_size(Path::OfiPipeline, true, 100), Some(5000));
+    assert_eq!(
+        (read.eager_limit(Path::ShmEager), read.eager_limit(Path::OfiEager)),
+        (None, Some(u64::MAX))
+    );
+    assert_eq!(read.depth(Path::OfiPipeline, MemoryKind::Device), Some(9));
+    assert_eq!(read.chunk_size(Path::OfiPipeline, MemoryKind::Device, 100), Some(5000));
 }
 
 #[test]

@@ -7,7 +7,8 @@ use cudarc::driver::sys::{self, CUdevice, CUstream};
 
 use super::driver::call;
 use crate::Result;
-use crate::memory::accelerator::{Placement, lock};
+use crate::memory::accelerator::Placement;
+use crate::sync::lock;
 use crate::transport::Span;
 
 /// How often each `(address, length)` is pinned, for all contexts together.

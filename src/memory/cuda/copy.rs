@@ -4,7 +4,8 @@ use super::pointer::Pointer;
 use super::rows::{self, Rows};
 use super::{Cuda, alloc};
 use crate::Result;
-use crate::memory::accelerator::{Accelerator, End, Placement, StreamId, lock};
+use crate::memory::accelerator::{Accelerator, End, Placement, StreamId};
+use crate::sync::lock;
 use crate::transport::Span;
 
 /// The size of the pinned buffer that pageable memory passes through.

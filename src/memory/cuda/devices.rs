@@ -9,7 +9,8 @@ use cudarc::driver::sys::{CUdevice, CUresult, CUuuid};
 
 use super::Cuda;
 use super::driver::{self, Context, call, raw};
-use crate::memory::accelerator::{Device, Identity, lock};
+use crate::memory::accelerator::{Device, Identity};
+use crate::sync::lock;
 use crate::{Error, ErrorKind, Result};
 
 /// By context id, which unlike a context's address is never used again.

@@ -8,7 +8,8 @@ use rustc_hash::FxHashMap;
 use super::driver::{Context, call};
 use super::pointer::Pointer;
 use crate::Result;
-use crate::memory::accelerator::{Export, NOT_ONE_ALLOCATION, Placement, lock};
+use crate::memory::accelerator::{Export, NOT_ONE_ALLOCATION, Placement};
+use crate::sync::lock;
 use crate::transport::Span;
 
 /// The most handles that are remembered.

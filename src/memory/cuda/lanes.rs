@@ -15,7 +15,8 @@ use rustc_hash::FxHashMap;
 
 use super::driver::{Context, Current, call};
 use super::kernel::Kernel;
-use crate::memory::accelerator::{StreamId, lock};
+use crate::memory::accelerator::StreamId;
+use crate::sync::lock;
 use crate::{Error, ErrorKind, Result};
 
 /// How many urgent streams are made ahead, since making one may wait.

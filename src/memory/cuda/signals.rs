@@ -10,7 +10,8 @@ use slab::Slab;
 use super::alloc;
 use super::driver::{Context, call, finished, raw};
 use super::lanes::{Lane, create_event};
-use crate::memory::accelerator::{Gate, Mark, Placement, StreamId, lock};
+use crate::memory::accelerator::{Gate, Mark, Placement, StreamId};
+use crate::sync::lock;
 use crate::{Error, ErrorKind, Result};
 
 /// How long a mark's word is trusted alone. A failed stream never writes it; its event says why.

@@ -8,7 +8,8 @@ use std::sync::{Arc, Mutex, Weak};
 use rustc_hash::FxHashMap;
 
 use crate::layout::Shape;
-use crate::memory::accelerator::{Accelerator, End, Mark, Placement, StreamId, lock};
+use crate::memory::accelerator::{Accelerator, End, Mark, Placement, StreamId};
+use crate::sync::lock;
 use crate::transport::Span;
 use crate::{Layout, Result};
 

@@ -18,9 +18,10 @@ use self::space::{Origin, Space};
 use self::stream::{Signal, Streams, Work};
 use super::accelerator::{
     Accelerator, Device, End, Export, Gate, Identity, Located, Mark, NOT_ONE_ALLOCATION, Placement,
-    StreamId, Uuid, lock,
+    StreamId, Uuid,
 };
 use super::fault::{self, Faults};
+use crate::sync::lock;
 use crate::transport::Span;
 use crate::{Error, ErrorKind, Result};
 

@@ -13,7 +13,8 @@ use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, ftruncate, memfd_create}
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 
 use super::{COUNT, misuse, share};
-use crate::memory::accelerator::{Placement, Stray, lock};
+use crate::memory::accelerator::{Placement, Stray};
+use crate::sync::lock;
 use crate::transport::Span;
 use crate::{Error, Result};
 

@@ -9,7 +9,8 @@ use crossbeam::channel::{Receiver, Sender, unbounded};
 use rustc_hash::FxHashMap;
 
 use super::misuse;
-use crate::memory::accelerator::{StreamId, lock};
+use crate::memory::accelerator::StreamId;
+use crate::sync::lock;
 use crate::{Error, Result};
 
 /// Set once: by a stream for a mark, by the host for a gate.

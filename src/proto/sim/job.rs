@@ -74,7 +74,10 @@ impl Job {
             let settings = Arc::new(plan.member(rank).settings.clone());
             let setup = Setup { rank, budgets: budgets.clone().collect(), staging, settings };
             let bus = Bus { rank, world: world.clone(), scratch: Vec::new() };
-            Some(Proto::new(Port { rank, world: world.clone() }, bus, setup))
+            let mut proto = Proto::new(Port { rank, world: world.clone() }, bus, setup);
+            // The runs give thousands of warnings.
+            proto.recorder.muted = true;
+            Some(proto)
         };
         Self {
             ranks: (0..).zip(staging).map(start).collect(),

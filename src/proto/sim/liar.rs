@@ -129,6 +129,7 @@ impl Job {
                 Frame::Cancelled { send: own },
                 Frame::Credit { cost },
                 Frame::Closing,
+                Frame::Copier,
                 Frame::AskRing { send: own, recv: remote },
                 Frame::Ring { recv: own, export },
                 Frame::Failed { context, tag },

@@ -323,6 +323,9 @@ impl Job {
         } else if !ended {
             self.world().space.blocks[block].life = Life::Open;
         }
+        if !fails && self.chance(500) {
+            self.rank(rank).take_over_copying(id);
+        }
         self.rank(rank).buffer_ready(id, if fails { Err(injected()) } else { Ok(()) });
         self.audit_call(rank);
     }

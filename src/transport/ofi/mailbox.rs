@@ -1,11 +1,13 @@
 //! A queue between threads, with a descriptor that is readable while it holds anything.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use rustix::event::{EventfdFlags, eventfd};
+
+use crate::sync::lock;
 
 pub(super) struct Mailbox<T> {
     items: Mutex<Vec<T>>,
@@ -22,7 +24,7 @@ impl<T> Mailbox<T> {
 
     /// Wakes the reader, even if there are no items.
     pub fn post(&self, items: impl IntoIterator<Item = T>) {
-        let mut held = self.items.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut held = lock(&self.items);
         held.extend(items);
         let first = !self.rung.swap(true, Ordering::Release);
         // Ringing after the unlock spares the woken reader a wait for the lock.
@@ -37,7 +39,7 @@ impl<T> Mailbox<T> {
     #[inline]
     pub fn collect(&self, into: &mut Vec<T>) {
         if self.rung.load(Ordering::Acquire) {
-            let mut held = self.items.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut held = lock(&self.items);
             // If the ring is still on its way, the flag stays up and a later call silences it.
             if rustix::io::read(&self.bell, &mut [0; 8]).is_ok() {
                 self.rung.store(false, Ordering::Relaxed);

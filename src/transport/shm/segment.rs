@@ -6,12 +6,13 @@
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 
 use super::ring::Ring;
 use crate::memory::host::{HUGE_PAGE, Pages};
+use crate::sync::lock;
 use crate::transport::Span;
 use crate::{Error, ErrorKind, Result};
 
@@ -84,11 +85,11 @@ type Descriptors = Mutex<Vec<OwnedFd>>;
 
 fn keep_open(inode: u64, file: OwnedFd) -> Arc<Descriptors> {
     static OPEN: Mutex<Vec<(u64, Weak<Descriptors>)>> = Mutex::new(Vec::new());
-    let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut open = lock(&OPEN);
     open.retain(|(_, descriptors)| descriptors.strong_count() > 0);
     let known = open.iter().filter(|(it, _)| *it == inode).find_map(|(_, it)| it.upgrade());
     let descriptors = known.unwrap_or_default();
-    descriptors.lock().unwrap_or_else(PoisonError::into_inner).push(file);
+    lock(&descriptors).push(file);
     open.push((inode, Arc::downgrade(&descriptors)));
     descriptors
 }

@@ -32,6 +32,7 @@ fn settings(config: Config, seed: u64, rank: usize) -> Config {
     let rng = &mut Rng::with_seed(seed * 8 + rank as u64);
     let config = config.staging_size(rng.u64(1 << 20..8 << 20)).rails(rng.u32(1..=2));
     let config = config.unexpected_size(rng.u64(100_000..1 << 20)).device_ring_size(16 << 20);
+    let config = config.copy_threads(1 + rank as u32 % 3);
     if rng.bool() { config.chunk_size(rng.u64(30_000..1 << 20)) } else { config }
 }
 

@@ -1,0 +1,130 @@
+//! Calls that keep less for each message than a [`Request`] does.
+
+use std::fmt;
+use std::mem::ManuallyDrop;
+
+use super::buffer::sealed::Writable;
+use super::waiting::sealed::{Tracked, Tracking};
+use super::{Buffer, Comm, Operation, RawBuffer, Request, Source, Tag};
+use crate::engine::Action;
+use crate::proto::RequestId;
+use crate::{Result, Status};
+
+impl Comm {
+    /// Sends `buffer` if that needs no waiting and no request, as a small message in host memory
+    /// often does not. On `false` nothing has happened, and [`isend`](Self::isend) or
+    /// [`send`](Self::send) will either send it or say what is wrong.
+    #[must_use = "the message may not have been sent"]
+    #[inline(always)]
+    pub fn try_send(&self, buffer: impl Buffer, to: usize, tag: u32) -> bool {
+        // SAFETY: `buffer` lives until this returns.
+        buffer.plain().is_some_and(|from| unsafe { self.send_plain(from, to, tag) }.is_some())
+    }
+
+    /// Like [`irecv`](Self::irecv), with a handle that holds no buffer and borrows the communicator.
+    /// It is for bindings to other languages, which cannot use a [`scope`](Self::scope), and saves
+    /// them some tens of nanoseconds a message.
+    ///
+    /// ```
+    /// # let world = rankwire::init()?;
+    /// let mut word = [0u8; 4];
+    /// // SAFETY: `word` is left alone until the receive has ended.
+    /// let mut buffer = unsafe { rankwire::RawBuffer::new(word.as_mut_ptr().cast(), 4) }?;
+    /// let receive = world.irecv_raw(&mut buffer, 0, 7)?;
+    /// world.send(b"ping", 0, 7)?;
+    /// assert_eq!((receive.wait()?.bytes, &word), (4, b"ping"));
+    /// # Ok::<(), rankwire::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// A bad argument, or [`ShutDown`](crate::ErrorKind::ShutDown). Nothing has started then.
+    #[inline(always)]
+    pub fn irecv_raw(
+        &self,
+        buffer: &mut RawBuffer,
+        from: impl Into<Source>,
+        tag: impl Into<Tag>,
+    ) -> Result<RawReceive<'_>> {
+        let (from, tag) = (from.into(), tag.into());
+        // SAFETY: the promise made to the buffer's constructor.
+        let id = match buffer.plain_mut().and_then(|it| unsafe { self.post_plain(it, from, tag) }) {
+            Some(id) => id,
+            None => self.post_raw(buffer, from, tag)?,
+        };
+        Ok(RawReceive { comm: self, id })
+    }
+
+    fn post_raw(&self, buffer: &mut RawBuffer, from: Source, tag: Tag) -> Result<RequestId> {
+        let (action, storage) = (Action::Recv(self.pattern(from, tag)?), buffer.describe_mut()?);
+        // SAFETY: the promise made to the buffer's constructor.
+        unsafe { self.engine().post(action, storage) }.map(|(_, id)| id)
+    }
+}
+
+/// A receive of [`Comm::irecv_raw`]. Dropping it cancels it if it has not matched; otherwise it goes
+/// on, and its buffer stays in use.
+#[must_use = "a dropped receive is cancelled"]
+pub struct RawReceive<'comm> {
+    comm: &'comm Comm,
+    id: RequestId,
+}
+
+impl RawReceive<'_> {
+    /// Blocks until the receive has ended.
+    ///
+    /// # Errors
+    /// As for [`Comm::recv`].
+    #[inline(always)]
+    pub fn wait(self) -> Result<Status> {
+        let this = ManuallyDrop::new(self);
+        let outcome = this.comm.engine().lock().finish("wait", this.id);
+        this.comm.status(outcome)
+    }
+
+    /// Waits for every receive, and gives the results in the same order. It costs less than a
+    /// [`wait`](Self::wait) for each.
+    #[inline]
+    pub fn wait_all(receives: Vec<Self>) -> Vec<Result<Status>> {
+        let mut results = Vec::with_capacity(receives.len());
+        for of_one_world in receives.chunk_by(|a, b| std::ptr::eq(a.comm.engine(), b.comm.engine()))
+        {
+            let mut guard = of_one_world[0].comm.engine().lock();
+            let finish = |it: &Self| it.comm.status(guard.finish("wait_all", it.id));
+            results.extend(of_one_world.iter().map(finish));
+        }
+        receives.into_iter().for_each(std::mem::forget);
+        results
+    }
+
+    /// As [`Request::cancel`].
+    pub fn cancel(&self) {
+        self.comm.engine().lock().proto.cancel(self.id);
+    }
+
+    /// The same receive as a [`Request`], which borrows nothing and is a future.
+    pub fn into_request(self) -> Request<()> {
+        let this = ManuallyDrop::new(self);
+        Request::adopt(this.comm, this.id)
+    }
+}
+
+impl Drop for RawReceive<'_> {
+    fn drop(&mut self) {
+        self.comm.orphan(self.id, Box::new(()));
+    }
+}
+
+impl Tracked for RawReceive<'_> {
+    #[inline]
+    fn tracking(&self) -> Tracking<'_> {
+        Tracking(Some((self.comm.engine(), self.id)))
+    }
+}
+
+impl Operation for RawReceive<'_> {}
+
+impl fmt::Debug for RawReceive<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RawReceive").field("comm", &self.comm).finish_non_exhaustive()
+    }
+}
