@@ -40,7 +40,7 @@ pub use api::*;
 pub use boot::fuzz::fuzz_boot;
 pub use boot::{Exchange, JobId, Rendezvous};
 pub use config::{
-    Config, MemoryKind, Origin, Profile, Setting, TransportChoice, parse_duration, parse_size,
+    Config, Origin, Profile, Setting, TransferKind, TransportChoice, parse_duration, parse_size,
 };
 pub use error::{Error, ErrorKind, Result};
 pub use layout::Layout;

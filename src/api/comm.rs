@@ -121,7 +121,7 @@ impl Comm {
     /// [`InvalidRank`](ErrorKind::InvalidRank), [`InvalidTag`](ErrorKind::InvalidTag), or as [`Comm`] says.
     #[inline]
     pub fn send(&self, buffer: impl Buffer, to: usize, tag: u32) -> Result<()> {
-        if self.try_send(&buffer, to, tag) {
+        if self.send_at_once(&buffer, to, tag) {
             return Ok(());
         }
         let (envelope, storage) = (self.address(to, tag)?, buffer.describe()?);
@@ -202,7 +202,8 @@ impl Comm {
 
     /// Shuts this rank down, for all its communicators. Receives that have not matched end with
     /// [`ShutDown`](ErrorKind::ShutDown), as later calls do. It waits until each send that is still
-    /// open has been received or its receiver has gone, and for no other rank.
+    /// open has been received or its receiver has gone, and for no other rank. A later call only
+    /// waits for the first, and succeeds.
     ///
     /// # Errors
     /// [`Leftovers`](ErrorKind::Leftovers) if a message that arrived was never received, or a send

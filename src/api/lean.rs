@@ -11,12 +11,12 @@ use crate::proto::RequestId;
 use crate::{Result, Status};
 
 impl Comm {
-    /// Sends `buffer` if that needs no waiting and no request, as a small message in host memory
-    /// often does not. On `false` nothing has happened, and [`isend`](Self::isend) or
-    /// [`send`](Self::send) will either send it or say what is wrong.
+    /// Sends `buffer` if that needs no waiting and no request, as is usual for a small message in
+    /// host memory. On `false` nothing has happened, and asking again may never help: go on with
+    /// [`isend`](Self::isend) or [`send`](Self::send), which send it or say what is wrong.
     #[must_use = "the message may not have been sent"]
     #[inline(always)]
-    pub fn try_send(&self, buffer: impl Buffer, to: usize, tag: u32) -> bool {
+    pub fn send_at_once(&self, buffer: impl Buffer + Copy, to: usize, tag: u32) -> bool {
         // SAFETY: `buffer` lives until this returns.
         buffer.plain().is_some_and(|from| unsafe { self.send_plain(from, to, tag) }.is_some())
     }
@@ -37,7 +37,8 @@ impl Comm {
     /// ```
     ///
     /// # Errors
-    /// A bad argument, or [`ShutDown`](crate::ErrorKind::ShutDown). Nothing has started then.
+    /// A bad argument, a device that cannot be used, or [`ShutDown`](crate::ErrorKind::ShutDown).
+    /// Nothing has started then.
     #[inline(always)]
     pub fn irecv_raw(
         &self,
@@ -84,7 +85,8 @@ impl RawReceive<'_> {
     /// Waits for every receive, and gives the results in the same order. It costs less than a
     /// [`wait`](Self::wait) for each.
     #[inline]
-    pub fn wait_all(receives: Vec<Self>) -> Vec<Result<Status>> {
+    pub fn wait_all(receives: impl IntoIterator<Item = Self>) -> Vec<Result<Status>> {
+        let receives = Vec::from_iter(receives);
         let mut results = Vec::with_capacity(receives.len());
         for of_one_world in receives.chunk_by(|a, b| std::ptr::eq(a.comm.engine(), b.comm.engine()))
         {

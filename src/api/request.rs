@@ -180,7 +180,7 @@ impl<B: Send + 'static> Request<B> {
     /// Whether the request is known to have ended, as a small send often has from the start. Unlike
     /// [`test`](Self::test) it makes no progress and takes no lock, so `false` says nothing.
     #[inline(always)]
-    pub fn has_ended(&self) -> bool {
+    pub fn is_known_ended(&self) -> bool {
         matches!(self.progress, Progress::Ended(_))
     }
 

@@ -27,6 +27,7 @@ pub enum Origin {
     /// An environment variable.
     Environment,
     /// A [`Profile`](super::Profile).
+    #[non_exhaustive]
     Profile {
         /// The profile's path, as it was given.
         file: PathBuf,

@@ -17,7 +17,7 @@ use crate::{Error, ErrorKind, Result};
 use environment::Environment;
 
 pub use listing::{Origin, Setting};
-pub use profile::{MemoryKind, Profile};
+pub use profile::{Profile, TransferKind};
 pub(crate) use settings::Settings;
 pub use units::{parse_duration, parse_size};
 

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::keys::MAX_EAGER;
-use super::{MemoryKind, Profile};
+use super::{Profile, TransferKind};
 use crate::Path;
 
 /// A [`Config`](super::Config) merged with the environment, the profile and the defaults.
@@ -70,11 +70,11 @@ impl Default for Settings {
 impl Settings {
     pub fn chunk_size(&self, path: Path, device: bool, message_len: u64) -> Option<u64> {
         self.chunk_size
-            .or_else(|| self.profile.chunk_size(path, MemoryKind::of(device), message_len))
+            .or_else(|| self.profile.chunk_size(path, TransferKind::of(device), message_len))
     }
 
     pub fn depth(&self, path: Path, device: bool) -> Option<u32> {
-        self.depth.or_else(|| self.profile.depth(path, MemoryKind::of(device)))
+        self.depth.or_else(|| self.profile.depth(path, TransferKind::of(device)))
     }
 
     /// Never more than a frame holds.

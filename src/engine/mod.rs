@@ -11,6 +11,7 @@ mod start;
 mod streams;
 mod wait;
 
+use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::OwnedFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -41,6 +42,11 @@ use crate::{Config, Error, ErrorKind, Result};
 /// which lets go within one pass.
 const LOCK_SPINS: u32 = 2000;
 
+thread_local! {
+    /// Whether this thread is in a waker or a buffer's destructor that an engine has called.
+    static DELIVERING: Cell<bool> = const { Cell::new(false) };
+}
+
 /// What must be wound up at shutdown.
 type Running = (JoinHandle<()>, Box<dyn Exchange>);
 
@@ -51,9 +57,8 @@ pub(crate) struct Engine {
     /// Wakes the thread that rests on the transport's descriptors.
     kick: OwnedFd,
     background: OnceLock<Thread>,
-    /// Locked for the whole of a shutdown, by the thread in `leaving`.
+    /// Locked for the whole of a shutdown.
     running: Mutex<Option<Running>>,
-    leaving: OnceLock<thread::ThreadId>,
     /// Whether the host has fewer cores than ranks, so that spinning would keep a peer waiting.
     crowded: bool,
     pub rank: usize,
@@ -145,7 +150,6 @@ impl Engine {
                 .map_err(|error| Error::system("make an eventfd", error))?,
             background: OnceLock::new(),
             running: Mutex::new(None),
-            leaving: OnceLock::new(),
             crowded: wait::is_crowded(neighbourhood.local_size),
             rank: exchange.rank(),
             neighbourhood,
@@ -246,6 +250,7 @@ impl Guard<'_> {
         }
         self.engine.background.get().filter(|_| summon).into_iter().for_each(Thread::unpark);
         for hook in mail {
+            let outer = DELIVERING.replace(true);
             // This is someone else's code on a thread that may be driving for all. The panic hook
             // has reported a panic by the time it is caught.
             drop(catch_unwind(AssertUnwindSafe(|| match hook {
@@ -253,6 +258,7 @@ impl Guard<'_> {
                 Hook::Orphan(buffer) => drop(buffer),
                 Hook::Batch(..) => {}
             })));
+            DELIVERING.set(outer);
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use super::{Call, Driver, Engine, State};
+use super::{Call, DELIVERING, Driver, Engine, State};
 use crate::sync::lock;
 use crate::transport::Transport;
 use crate::{Error, ErrorKind, Result};
@@ -11,18 +11,13 @@ impl Engine {
     /// Finishes what has matched, waits for the sends unless `hurried`, and closes the transports.
     /// It waits for no rank that it has no send for. A second call only waits for the first.
     pub fn shutdown(&self, hurried: bool) -> Result<()> {
-        let me = thread::current().id();
-        // The first call runs wakers and destructors, and waits for the background thread, which
-        // does too. One of those must not wait for it in turn.
-        let within = self.background.get().is_some_and(|thread| thread.id() == me)
-            || self.leaving.get() == Some(&me);
         let mut running = match self.running.try_lock() {
             Ok(running) => running,
-            Err(_) if within => return Ok(()),
+            // The first call may be waiting for this very thread.
+            Err(_) if DELIVERING.get() => return Ok(()),
             Err(_) => lock(&self.running),
         };
         let Some((thread, exchange)) = running.take() else { return Ok(()) };
-        self.leaving.get_or_init(|| me);
         let mut guard = self.lock();
         guard.closed = true;
         guard.proto.begin_closing(hurried);
@@ -41,10 +36,11 @@ impl Engine {
             guard.unlocked(thread::yield_now);
         }
         guard.proto.net.close();
+        guard.proto.memory.dismiss_crew();
         let leftovers = guard.report();
         drop(guard);
         thread.thread().unpark();
-        if thread.thread().id() != me {
+        if thread.thread().id() != thread::current().id() {
             // A panic there has been reported already.
             drop(thread.join());
         }

@@ -293,7 +293,9 @@ pub(super) fn start(settings: Result<Settings>, exchange: &mut dyn Exchange) -> 
         settings: settings.clone(),
     };
     let (wanted, ranks) = (settings.copy_threads, neighbourhood.local_size);
-    let crew = Crew::new(move || wanted.unwrap_or_else(|| topology::default_copy_threads(ranks)));
+    let crew = Crew::new(move |cpus| {
+        wanted.unwrap_or_else(|| topology::default_copy_threads(cpus, ranks))
+    });
     let proto = Proto::new(router, Memories::new(all_staging, crew, &settings), setup);
     Ok(Started { proto, backing, settings, neighbourhood })
 }

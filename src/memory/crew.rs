@@ -9,6 +9,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use crossbeam::channel::{self, Receiver, Sender, TryRecvError};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use super::host;
 use super::region::{Move, Region};
@@ -81,7 +82,7 @@ impl Backlog {
         self.unfinished.fetch_sub(1, Ordering::Release);
     }
 
-    /// The next share. `None` once the crew is dropped.
+    /// The next share. `None` once the helpers are dismissed.
     fn next(&self) -> Option<Share> {
         let since = Instant::now();
         while since.elapsed() < LINGER {
@@ -101,13 +102,16 @@ struct Helpers {
 }
 
 impl Helpers {
-    fn start(count: u32) -> Self {
+    fn start(count: u32, cpus: CpuSet) -> Self {
         let (queue, untaken) = channel::bounded(MAX_SHARES);
         let backlog = Backlog { untaken, unfinished: Arc::default() };
         let start = |_| {
             let backlog = backlog.clone();
-            let help =
-                move || std::iter::from_fn(|| backlog.next()).for_each(|it| backlog.finish(it));
+            let help = move || {
+                // Where this fails, the thread has the CPUs of the one that started it.
+                let _ = sched_setaffinity(None, &cpus);
+                std::iter::from_fn(|| backlog.next()).for_each(|it| backlog.finish(it));
+            };
             let thread = thread::Builder::new().name("rankwire-copy".into()).spawn(help);
             thread.inspect_err(|error| tracing::warn!("a copy thread did not start: {error}")).ok()
         };
@@ -117,14 +121,17 @@ impl Helpers {
 
 /// Copies between host buffers and staging slots. Its helpers start with the first long message.
 pub(crate) struct Crew {
-    /// Gives the number of threads that copy, the driver included.
-    size: Box<dyn Fn() -> u32 + Send>,
+    /// The rank's CPUs at start-up. By the first long message, OpenMP may have pinned the driver.
+    cpus: CpuSet,
+    /// Gives the number of threads that copy, the driver included, for a number of CPUs.
+    size: Box<dyn Fn(usize) -> u32 + Send>,
     helpers: Option<Helpers>,
 }
 
 impl Crew {
-    pub fn new(size: impl Fn() -> u32 + Send + 'static) -> Self {
-        Self { size: Box::new(size), helpers: None }
+    pub fn new(size: impl Fn(usize) -> u32 + Send + 'static) -> Self {
+        let cpus = sched_getaffinity(None).unwrap_or_default();
+        Self { cpus, size: Box::new(size), helpers: None }
     }
 
     /// Makes the whole copy before it returns.
@@ -134,7 +141,8 @@ impl Crew {
     /// nothing else writes the source or uses the destination.
     pub(super) unsafe fn copy(&mut self, job: &Move<'_>) {
         let helpers = (job.total >= SHARED_FROM && job.len > SHARE).then(|| {
-            &*self.helpers.get_or_insert_with(|| Helpers::start((self.size)().saturating_sub(1)))
+            let count = || (self.size)(self.cpus.count() as usize).saturating_sub(1);
+            &*self.helpers.get_or_insert_with(|| Helpers::start(count(), self.cpus))
         });
         let Some(Helpers { queue, backlog, .. }) = helpers.filter(|it| !it.threads.is_empty())
         else {
@@ -154,14 +162,19 @@ impl Crew {
             spins.next().map_or_else(thread::yield_now, |_| std::hint::spin_loop());
         }
     }
-}
 
-impl Drop for Crew {
-    fn drop(&mut self) {
+    /// Ends the helpers.
+    pub(super) fn dismiss(&mut self) {
         if let Some(Helpers { queue, threads, .. }) = self.helpers.take() {
             drop(queue);
             threads.into_iter().for_each(|thread| drop(thread.join()));
         }
+    }
+}
+
+impl Drop for Crew {
+    fn drop(&mut self) {
+        self.dismiss();
     }
 }
 
@@ -184,7 +197,7 @@ mod tests {
     #[test]
     fn shared_copies_move_the_same_bytes_as_a_plain_one() {
         let mut random = fastrand::Rng::with_seed(1);
-        let mut crews = [1, 2, 5].map(|size| Crew::new(move || size));
+        let mut crews = [1, 2, 5].map(|size| Crew::new(move |_| size));
         for round in 0..36 {
             let (page, skip) = (random.usize(3000..70_000), random.usize(..5000));
             let count = random.usize(SHARED_FROM as usize..5 << 20).div_ceil(page);
@@ -219,7 +232,7 @@ mod tests {
 
     #[test]
     fn a_short_message_starts_no_thread() {
-        let (mut crew, source) = (Crew::new(|| 4), vec![7; SHARED_FROM as usize - 1]);
+        let (mut crew, source) = (Crew::new(|_| 4), vec![7; SHARED_FROM as usize - 1]);
         let mut slot = vec![0; source.len()];
         let region = Region::contiguous(source.as_ptr() as u64, source.len() as u64, None);
         copy(&mut crew, &region, 0, &mut slot, false);

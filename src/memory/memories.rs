@@ -81,6 +81,11 @@ impl Memories {
         parking::if_clear(|| self.imports.close_idle());
     }
 
+    /// Ends the threads that help to copy.
+    pub fn dismiss_crew(&mut self) {
+        self.crew.dismiss();
+    }
+
     /// Pins the staging memory around `address` for a device.
     fn pin(&mut self, device: DeviceIndex, address: u64) -> Result<()> {
         let Attached { lanes, pinned, .. } = &mut self.devices[device as usize];

@@ -120,7 +120,7 @@ impl<N: Transport, M: Memory> Proto<N, M> {
         }
         if let Some(Request { sending: true, state: State::Moving(transfer), .. }) =
             self.requests.get(id)
-            && transfer.route == Route::Pull
+            && transfer.reversible
             && transfer.is_live()
         {
             let (offer, recv) = (transfer.offer, transfer.remote);

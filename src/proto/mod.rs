@@ -231,8 +231,9 @@ impl<N: Transport, M: Memory> Proto<N, M> {
 
     fn on_reply(&mut self, peer: Peer, frame: Frame, payload: &[u8]) -> Result<(), Violation> {
         match frame {
-            Frame::Accept { send, recv, len, chunk, route, unstaged, detour, loan } => {
-                let terms = send::Terms { recv, len, chunk, route, unstaged, detour, loan };
+            Frame::Accept { send, recv, len, chunk, route, unstaged, reversible, detour, loan } => {
+                let terms =
+                    send::Terms { recv, len, chunk, route, unstaged, reversible, detour, loan };
                 self.on_accept(peer, send, terms)?;
             }
             Frame::Go { recv, loan } => self.on_go(peer, recv, loan)?,

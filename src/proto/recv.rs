@@ -207,7 +207,7 @@ impl<N: Transport, M: Memory> Proto<N, M> {
         let Some(request) = self.requests.get(id) else { return };
         let (peer, region) = (request.envelope.peer, request.region.clone());
         let (send, recv, len) = (offer.send, id.0, offer.len.min(region.len));
-        let Choice { route, detour, export } = self.choose(peer, &offer, &region, len);
+        let Choice { route, reversible, detour, export } = self.choose(peer, &offer, &region, len);
         let reach = self.link(peer).reach;
         let window = match (route, reach) {
             (Route::Staged, Reach::Shared { staging }) => {
@@ -237,7 +237,10 @@ impl<N: Transport, M: Memory> Proto<N, M> {
         }
         let loan = export.map(|export| self.lend(peer, export, &region));
         let chunk = chunk as u32;
-        self.tell(peer, Frame::Accept { send, recv, len, chunk, route, unstaged, detour, loan });
+        self.tell(
+            peer,
+            Frame::Accept { send, recv, len, chunk, route, unstaged, reversible, detour, loan },
+        );
         self.pump(id);
     }
 

@@ -129,6 +129,8 @@ pub(super) struct Transfer {
     pub remote: u64,
     pub route: Route,
     pub path: Path,
+    /// For a sender: whether the receiver pulls only because its rank is the copier.
+    pub reversible: bool,
     /// The bytes to move: the message's, or fewer if the receive is shorter.
     pub len: u64,
     pub chunk: u64,
@@ -173,6 +175,7 @@ impl Transfer {
             path,
             len,
             chunk,
+            reversible: false,
             depth: 1,
             started: false,
             next: 0,

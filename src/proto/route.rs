@@ -62,6 +62,8 @@ fn default_chunk(path: Path, device_ends: usize, rails: u64, len: u64, alone: bo
 
 pub(super) struct Choice {
     pub route: Route,
+    /// Whether it is a pull that could as well be a push.
+    pub reversible: bool,
     pub detour: Option<Detour>,
     /// The receive buffer's allocation, for a push by another process.
     pub export: Option<Export>,
@@ -75,7 +77,7 @@ impl<N: Transport, M: Memory> Proto<N, M> {
         region: &Region,
         len: u64,
     ) -> Choice {
-        let plain = |route, detour| Choice { route, detour, export: None };
+        let plain = |route, detour| Choice { route, reversible: false, detour, export: None };
         if self.link(peer).is_network() {
             return plain(Route::Network, None);
         }
@@ -98,11 +100,10 @@ impl<N: Transport, M: Memory> Proto<N, M> {
         // On a shared GPU one rank copies in both directions, which spares a context switch.
         let shared_gpu = self.memory.uuid(here) == there;
         let can_pull = offer.traits.contains(Traits::EXPORTABLE);
-        if can_pull && shared_gpu && self.link(peer).copier {
-            return plain(Route::Pull, None);
-        }
+        let copier = can_pull && shared_gpu && self.link(peer).copier;
         match self.export(region) {
-            Ok(export) => Choice { route: Route::Push, detour: None, export: Some(export) },
+            Ok(_) if copier => Choice { reversible: true, ..plain(Route::Pull, None) },
+            Ok(export) => Choice { export: Some(export), ..plain(Route::Push, None) },
             Err(_) if can_pull => plain(Route::Pull, None),
             Err(_) => {
                 let worthwhile = len >= if shared_gpu { RING_FROM_SHARED_GPU } else { RING_FROM };

@@ -19,6 +19,7 @@ pub(super) struct Terms {
     pub chunk: u32,
     pub route: Route,
     pub unstaged: bool,
+    pub reversible: bool,
     pub detour: Option<Detour>,
     pub loan: Option<Loan>,
 }
@@ -178,7 +179,7 @@ impl<N: Transport, M: Memory> Proto<N, M> {
         send: u64,
         terms: Terms,
     ) -> Result<(), Violation> {
-        let Terms { recv, len, chunk, route, unstaged, detour, loan } = terms;
+        let Terms { recv, len, chunk, route, unstaged, reversible, detour, loan } = terms;
         let id = RequestId(send);
         let Some(request) = self.named_by(peer, send, true) else {
             self.explain(peer, Frame::End { request: recv, failed: true }, WITHDRAWN);
@@ -198,6 +199,7 @@ impl<N: Transport, M: Memory> Proto<N, M> {
         let path = self.path(peer, route, unstaged && offer.traits.contains(Traits::UNSTAGED));
         let mut transfer = Transfer::new(offer, recv, route, path, len, chunk);
         transfer.depth = self.depth(peer, path, region.device.is_some());
+        transfer.reversible = reversible && route == Route::Pull;
         if route == Route::Push && peer != self.rank {
             transfer.borrowed =
                 Some(self.borrow(peer, loan.ok_or("a push with no buffer")?, len)?);

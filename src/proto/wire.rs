@@ -222,9 +222,10 @@ tagged! {
         /// A whole message, which is the payload.
         1 Eager { padding: [u8; 3], tag: u32, context: u64 },
         2 Offer { context: u64, tag: u32, offer: Offer },
-        /// A receive has matched, is ready, and takes the first `len` bytes.
+        /// A receive has matched, is ready, and takes the first `len` bytes. If it is `reversible`,
+        /// it pulls only because its rank is the copier.
         3 Accept { send: u64, recv: u64, len: u64, chunk: u32, route: Route, unstaged: bool,
-                   detour: Option<Detour>, loan: Option<Loan> },
+                   reversible: bool, detour: Option<Detour>, loan: Option<Loan> },
         /// The sender is ready and will not withdraw.
         4 Go { recv: u64, loan: Option<Loan> },
         /// Choose the route again. A payload says why the sender cannot use device sharing.
@@ -311,6 +312,7 @@ mod tests {
             chunk: 7,
             route: Route::Push,
             unstaged: true,
+            reversible: true,
             detour: Some(Detour::Broken),
             loan: Some(Loan { export, origin: 8, shape: Some(9) }),
         };

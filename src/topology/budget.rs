@@ -13,12 +13,12 @@ const SHELLS: [&str; 7] = ["sh", "ash", "bash", "dash", "ksh", "tcsh", "zsh"];
 
 /// The rails for a rank that shares its host with `ranks_on_host - 1` others.
 pub(crate) fn default_rails(ranks_on_host: usize) -> u32 {
-    rails(cpus_of_rank(ranks_on_host))
+    rails(cpus_of_rank(allowed_cpus(None).map_or(1, |cpus| cpus.len()), ranks_on_host))
 }
 
-/// The threads that copy for such a rank, its caller included.
-pub(crate) fn default_copy_threads(ranks_on_host: usize) -> u32 {
-    copy_threads(cpus_of_rank(ranks_on_host))
+/// The threads that copy for such a rank, its caller included, if it may run on `own` CPUs.
+pub(crate) fn default_copy_threads(own: usize, ranks_on_host: usize) -> u32 {
+    copy_threads(cpus_of_rank(own, ranks_on_host))
 }
 
 /// One CPU is left for the caller.
@@ -31,8 +31,7 @@ fn copy_threads(cpus: usize) -> u32 {
     (cpus / 2).clamp(1, MAX_DEFAULT_COPY_THREADS) as u32
 }
 
-fn cpus_of_rank(ranks_on_host: usize) -> usize {
-    let own = allowed_cpus(None).map_or(1, |cpus| cpus.len());
+fn cpus_of_rank(own: usize, ranks_on_host: usize) -> usize {
     let job = launcher().and_then(|pid| allowed_cpus(Some(pid))).map_or(own, |cpus| cpus.len());
     share(own, job, Sysfs::host().cpu_quota(), ranks_on_host)
 }

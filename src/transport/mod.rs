@@ -23,7 +23,7 @@ pub(crate) type Token = u64;
 pub(crate) type Secret = [u8; 16];
 
 /// Ranks whose frames differ in any way must differ in this number.
-pub(crate) const WIRE_VERSION: u32 = 1;
+pub(crate) const WIRE_VERSION: u32 = 2;
 
 /// Every transport carries frames of this many bytes.
 pub(crate) const MAX_FRAME: usize = (32 << 10) + 128;

@@ -1,4 +1,4 @@
-//! `try_send` and raw receives.
+//! `send_at_once` and raw receives.
 
 use rankwire::{ErrorKind, RawReceive, Source, Tag, test_all, wait_any};
 
@@ -46,7 +46,7 @@ fn each_raw_receive_has_its_own_result_whatever_its_world() {
             receives[2].cancel();
             assert_eq!(wait_any(&receives), Some(2));
             for tag in [3, 1, 0] {
-                assert!(worlds[tag].try_send(pattern(tag as u64, 4), 0, tag as u32));
+                assert!(worlds[tag].send_at_once(&pattern(tag as u64, 4), 0, tag as u32));
             }
             let [first, short, cancelled, last] =
                 RawReceive::wait_all(receives).try_into().unwrap();
@@ -77,13 +77,14 @@ fn a_dropped_raw_receive_leaves_its_message_and_a_converted_one_takes_it() {
 }
 
 #[test]
-fn a_refused_try_send_sends_nothing() {
+fn a_refused_send_at_once_sends_nothing() {
     job(1).run(|r| {
-        assert!(!r.try_send(vec![0u8; EAGER + 1], 0, 0));
-        assert!(!r.try_send(r.source(Device, 8, 1).all(), 0, 0));
-        assert!(!r.try_send(&[0u8], 1, 0) && !r.try_send(&[0u8], 0, u32::MAX));
+        assert!(!r.send_at_once(&vec![0u8; EAGER + 1], 0, 0));
+        assert!(!r.send_at_once(&r.source(Device, 8, 1).all(), 0, 0));
+        assert!(!r.send_at_once(&[0u8], 1, 0) && !r.send_at_once(&[0u8], 0, u32::MAX));
         assert_eq!(r.probe_until(Source::Any, Tag::Any, in_millis(20)).unwrap(), None);
-        let sent = (0u32..).take_while(|&index| r.try_send(&[index; 1000], 0, 0)).count() as u32;
+        let sent =
+            (0u32..).take_while(|&index| r.send_at_once(&[index; 1000], 0, 0)).count() as u32;
         assert!(sent > 0);
         for index in 0..sent {
             let mut values = [0u32; 1000];

@@ -100,21 +100,17 @@ fn copy_threads_come_with_a_long_message_then_rest_and_go_at_shutdown() {
         }
     };
     job(2).run(|r| {
-        r.over_with(
-            [Link::Shm],
-            |config| config.copy_threads(3),
-            |r| {
-                r.pass(0, Lane { from: Host, to: Host, len: 100 * KIB }, 1);
-                await_threads(0);
-                for lane in r.link.lanes() {
-                    (0..2).for_each(|sender| _ = r.pass(sender, lane, 2));
-                }
-                await_threads(2);
-                let before = cpu_time();
-                std::thread::sleep(millis(1000));
-                assert!(cpu_time() - before < millis(50), "{:?} of CPU time", cpu_time() - before);
-            },
-        );
+        let r = r.form(Link::Shm, |config| config.copy_threads(3));
+        r.pass(0, Lane { from: Host, to: Host, len: 100 * KIB }, 1);
+        await_threads(0);
+        for lane in r.link.lanes() {
+            (0..2).for_each(|sender| _ = r.pass(sender, lane, 2));
+        }
+        await_threads(2);
+        let before = cpu_time();
+        std::thread::sleep(millis(1000));
+        assert!(cpu_time() - before < millis(50), "{:?} of CPU time", cpu_time() - before);
+        r.clone().finish();
         await_threads(0);
     });
 }

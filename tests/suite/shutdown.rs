@@ -50,6 +50,27 @@ fn a_second_shutdown_returns_only_after_the_first() {
 }
 
 #[test]
+fn a_waker_may_shut_down_during_a_shutdown() {
+    struct Leave(rankwire::Comm);
+
+    impl std::task::Wake for Leave {
+        fn wake(self: std::sync::Arc<Self>) {
+            self.0.clone().shutdown().unwrap();
+        }
+    }
+
+    job(1).run(|r| {
+        let world = r.form(Link::Shm, |config| config).world;
+        let waker = std::sync::Arc::new(Leave(world.clone())).into();
+        let mut request = world.irecv(vec![0u8], 0, 0);
+        let context = &mut std::task::Context::from_waker(&waker);
+        assert!(std::pin::Pin::new(&mut request).poll(context).is_pending());
+        world.shutdown().unwrap();
+        fails(request.wait().result, ErrorKind::ShutDown, &[]);
+    });
+}
+
+#[test]
 fn shutdown_delivers_what_was_sent() {
     job(2).run(|r| {
         for link in Link::HOST {

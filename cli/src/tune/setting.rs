@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use anyhow::Result;
-use rankwire::{MemoryKind, Path, Profile};
+use rankwire::{Path, Profile, TransferKind};
 use serde::Serialize;
 
 use crate::bench::units::{KIB, MIB, show_size};
@@ -109,9 +109,9 @@ impl Setting {
     /// Adds the values to `profile`.
     pub fn enter(&self, profile: &mut Profile, path: Path, device: bool) -> Result<()> {
         let Values { rails, chunk_size, depth, eager_limit } = self.values;
-        let memory = if device { MemoryKind::Device } else { MemoryKind::Host };
+        let kind = if device { TransferKind::Device } else { TransferKind::Host };
         rails.map_or(Ok(()), |rails| profile.set_rails(rails as u32))?;
-        depth.map_or(Ok(()), |depth| profile.set_depth(path, memory, depth as u32))?;
+        depth.map_or(Ok(()), |depth| profile.set_depth(path, kind, depth as u32))?;
         if let Some(limit) = eager_limit {
             let network = matches!(path, Path::OfiPipeline | Path::OfiDirect);
             let eager = if network { Path::OfiEager } else { Path::ShmEager };
@@ -120,7 +120,7 @@ impl Setting {
         let mut current = None;
         for (from, chunk) in [(0, chunk_size)].into_iter().chain(self.bands()) {
             if std::mem::replace(&mut current, chunk) != chunk {
-                profile.set_chunk_size(path, memory, from as u64, chunk.map(|it| it as u64))?;
+                profile.set_chunk_size(path, kind, from as u64, chunk.map(|it| it as u64))?;
             }
         }
         Ok(())
@@ -152,7 +152,7 @@ mod tests {
             let mut profile = Profile::new();
             setting.enter(&mut profile, Path::ShmPipeline, true).unwrap();
             profile
-                .chunk_size(Path::ShmPipeline, MemoryKind::Device, bytes as u64)
+                .chunk_size(Path::ShmPipeline, TransferKind::Device, bytes as u64)
                 .map(|it| it as usize)
         };
         let swept = [(MIB, Some(64 * KIB)), (4 * MIB, None), (16 * MIB, Some(MIB))];

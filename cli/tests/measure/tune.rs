@@ -2,7 +2,7 @@ use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
-use rankwire::{MemoryKind, Path, Profile};
+use rankwire::{Path, Profile, TransferKind};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
@@ -39,11 +39,11 @@ fn one_node_tunes_shared_memory_and_the_network() {
                 figure(row, "tuned_gbps") / figure(row, "best_gbps"),
             );
             assert_eq!(
-                profile.chunk_size(path, MemoryKind::Host, bytes),
+                profile.chunk_size(path, TransferKind::Host, bytes),
                 row["tuned"]["chunk_size"].as_u64()
             );
             assert_eq!(
-                profile.depth(path, MemoryKind::Host).map(u64::from),
+                profile.depth(path, TransferKind::Host).map(u64::from),
                 row["tuned"]["depth"].as_u64()
             );
         }

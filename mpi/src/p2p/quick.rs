@@ -15,6 +15,7 @@ use crate::arguments::Integer;
 use crate::comm::{CommRef, Communicator};
 use crate::datatype::{LOWEST_ADDRESS, predefined};
 use crate::error::Result;
+use crate::table::calls_are_concurrent;
 
 #[derive(Clone, Copy)]
 pub struct Quick {
@@ -74,7 +75,7 @@ impl Quick {
         self.with_buffer(
             #[inline(always)]
             |raw| {
-                if comm.public.try_send(&*raw, self.peer, self.tag) {
+                if comm.public.send_at_once(&*raw, self.peer, self.tag) {
                     *out = SENT;
                     return Ok(());
                 }
@@ -86,10 +87,16 @@ impl Quick {
 
     #[inline(always)]
     pub fn irecv(self, comm: &CommRef, out: &mut RequestHandle) -> Result {
-        let Self { bytes, peer, tag, .. } = self;
+        let (bytes, pattern) = (self.bytes, (self.peer.into(), self.tag.into()));
         self.with_buffer(
             #[inline(always)]
             |raw| {
+                if calls_are_concurrent() {
+                    // A device's stream can block the start, so the table is not locked for it.
+                    // SAFETY: it goes into an entry with `comm`.
+                    let activity = unsafe { Activity::receive(comm, raw, bytes, pattern) }?;
+                    return Entry::publish(comm.clone(), activity, out);
+                }
                 *out = REQUESTS.with(
                     #[inline(always)]
                     |requests| {
@@ -97,9 +104,8 @@ impl Quick {
                             #[inline(always)]
                             || {
                                 // SAFETY: it goes into an entry with `comm`.
-                                let activity = unsafe {
-                                    Activity::receive(comm, raw, bytes, (peer.into(), tag.into()))
-                                }?;
+                                let activity =
+                                    unsafe { Activity::receive(comm, raw, bytes, pattern) }?;
                                 Ok(Entry {
                                     comm: comm.clone(),
                                     activity: Some(activity),

@@ -110,7 +110,7 @@ impl Activity {
     }
 
     pub fn send(request: Request<RawBuffer>) -> Self {
-        match request.has_ended() {
+        match request.is_known_ended() {
             true => Self::Over(Outcome::of(request.wait().result, Role::Send)),
             false => Self::of(request, Role::Send),
         }

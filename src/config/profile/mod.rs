@@ -36,14 +36,14 @@ type Route = (Path, bool);
 /// The memory that a transfer involves, as a [`Profile`] tells transfers apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-pub enum MemoryKind {
+pub enum TransferKind {
     /// Host memory at both ends.
     Host,
     /// Device memory at either end.
     Device,
 }
 
-impl MemoryKind {
+impl TransferKind {
     pub(crate) fn of(device: bool) -> Self {
         if device { Self::Device } else { Self::Host }
     }
@@ -56,17 +56,17 @@ impl MemoryKind {
 /// Values tuned for one kind of machine, as `rankwire tune` writes them and `RANKWIRE_PROFILE` or
 /// [`Config::profile`](super::Config::profile) loads them. It displays as its TOML text.
 ///
-/// Chunk size and depth are kept for each path that moves chunks, and by [`MemoryKind`].
+/// Chunk size and depth are kept for each path that moves chunks, and by [`TransferKind`].
 /// `shm-pipeline` and `ofi-pipeline` take both kinds, `cuda-ring` only `Device`, and `ofi-direct` only
 /// `Host`.
 ///
 /// ```
-/// use rankwire::{MemoryKind, Path, Profile};
+/// use rankwire::{TransferKind, Path, Profile};
 ///
 /// let mut profile = Profile::for_this_machine();
-/// profile.set_chunk_size(Path::ShmPipeline, MemoryKind::Device, 16 << 20, Some(4 << 20))?;
-/// assert_eq!(profile.chunk_size(Path::ShmPipeline, MemoryKind::Device, 1 << 30), Some(4 << 20));
-/// assert_eq!(profile.chunk_size(Path::ShmPipeline, MemoryKind::Device, 1 << 20), None);
+/// profile.set_chunk_size(Path::ShmPipeline, TransferKind::Device, 16 << 20, Some(4 << 20))?;
+/// assert_eq!(profile.chunk_size(Path::ShmPipeline, TransferKind::Device, 1 << 30), Some(4 << 20));
+/// assert_eq!(profile.chunk_size(Path::ShmPipeline, TransferKind::Device, 1 << 20), None);
 /// # Ok::<(), rankwire::Error>(())
 /// ```
 #[derive(Clone, Debug, Default)]
@@ -136,13 +136,13 @@ impl Profile {
     }
 
     /// The chunk size for a message of `message_len` bytes, unless that is left to rankwire.
-    pub fn chunk_size(&self, path: Path, memory: MemoryKind, message_len: u64) -> Option<u64> {
-        self.routes.get(&memory.on(path))?.bands.range(..=message_len).next_back()?.1.value
+    pub fn chunk_size(&self, path: Path, kind: TransferKind, message_len: u64) -> Option<u64> {
+        self.routes.get(&kind.on(path))?.bands.range(..=message_len).next_back()?.1.value
     }
 
     /// The chunks in flight per message, unless that is left to rankwire.
-    pub fn depth(&self, path: Path, memory: MemoryKind) -> Option<u32> {
-        Some(self.routes.get(&memory.on(path))?.depth?.value)
+    pub fn depth(&self, path: Path, kind: TransferKind) -> Option<u32> {
+        Some(self.routes.get(&kind.on(path))?.depth?.value)
     }
 
     /// The eager limit of `shm-eager` or `ofi-eager`, unless that is left to rankwire.
@@ -160,17 +160,17 @@ impl Profile {
     ///
     /// # Errors
     /// [`InvalidSetting`](crate::ErrorKind::InvalidSetting) unless `size` is from 4 KiB to 1 GiB and
-    /// `path` moves chunks of such memory.
+    /// `path` moves chunks of that kind.
     pub fn set_chunk_size(
         &mut self,
         path: Path,
-        memory: MemoryKind,
+        kind: TransferKind,
         from: u64,
         size: Option<u64>,
     ) -> Result<()> {
         let value = size.map(|size| checked(&keys::CHUNK_SIZE, size)).transpose()?;
         let band = Entry { value: value.map(|entry| entry.value), line: 0 };
-        self.tuning(memory.on(path))?.bands.insert(from, band);
+        self.tuning(kind.on(path))?.bands.insert(from, band);
         Ok(())
     }
 
@@ -178,10 +178,10 @@ impl Profile {
     ///
     /// # Errors
     /// [`InvalidSetting`](crate::ErrorKind::InvalidSetting) unless `depth` is from 1 to 1024 and
-    /// `path` moves chunks of such memory.
-    pub fn set_depth(&mut self, path: Path, memory: MemoryKind, depth: u32) -> Result<()> {
+    /// `path` moves chunks of that kind.
+    pub fn set_depth(&mut self, path: Path, kind: TransferKind, depth: u32) -> Result<()> {
         let depth = checked(&keys::DEPTH, depth)?;
-        self.tuning(memory.on(path))?.depth = Some(depth);
+        self.tuning(kind.on(path))?.depth = Some(depth);
         Ok(())
     }
 

@@ -24,15 +24,15 @@ fn assert_holds_version_1(profile: &Profile) {
     assert_eq!(EAGER_PATHS.map(|it| profile.eager_limit(it)), [Some(8 << 10), Some(64 << 10)]);
     let lens = [(1 << 20) - 1, 1 << 20, (16 << 20) - 1, 16 << 20, 1 << 30];
     assert_eq!(
-        lens.map(|len| profile.chunk_size(Path::ShmPipeline, MemoryKind::Device, len)),
+        lens.map(|len| profile.chunk_size(Path::ShmPipeline, TransferKind::Device, len)),
         [None, Some(512 << 10), Some(512 << 10), Some(4 << 20), None]
     );
     assert_eq!(
-        ROUTES.map(|(path, device)| profile.chunk_size(path, MemoryKind::of(device), 2 << 20)),
+        ROUTES.map(|(path, device)| profile.chunk_size(path, TransferKind::of(device), 2 << 20)),
         [None, Some(512 << 10), Some(32 << 20), None, None, Some(1 << 20)]
     );
     assert_eq!(
-        ROUTES.map(|(path, device)| profile.depth(path, MemoryKind::of(device))),
+        ROUTES.map(|(path, device)| profile.depth(path, TransferKind::of(device))),
         [None, Some(4), None, Some(16), None, None]
     );
 }
@@ -116,12 +116,12 @@ fn what_is_set_is_saved_and_nothing_unreadable_can_be_set() {
     profile.set_rails(2).unwrap();
     profile.set_eager_limit(Path::OfiEager, u64::MAX).unwrap();
     assert!(profile.set_eager_limit(Path::CudaIpc, 1).is_err());
-    profile.set_depth(Path::OfiPipeline, MemoryKind::Device, 9).unwrap();
-    profile.set_chunk_size(Path::OfiPipeline, MemoryKind::Device, 100, Some(5000)).unwrap();
+    profile.set_depth(Path::OfiPipeline, TransferKind::Device, 9).unwrap();
+    profile.set_chunk_size(Path::OfiPipeline, TransferKind::Device, 100, Some(5000)).unwrap();
     assert!(profile.set_rails(0).is_err());
-    assert!(profile.set_depth(Path::OfiPipeline, MemoryKind::Device, 0).is_err());
-    assert!(profile.set_depth(Path::ShmEager, MemoryKind::Host, 1).is_err());
-    assert!(profile.set_chunk_size(Path::OfiPipeline, MemoryKind::Device, 100, Some(1)).is_err());
+    assert!(profile.set_depth(Path::OfiPipeline, TransferKind::Device, 0).is_err());
+    assert!(profile.set_depth(Path::ShmEager, TransferKind::Host, 1).is_err());
+    assert!(profile.set_chunk_size(Path::OfiPipeline, TransferKind::Device, 100, Some(1)).is_err());
 
     let read = load(profile.to_string()).unwrap();
     assert_eq!((read.hardware(), read.rails()), (profile.hardware(), Some(2)));
@@ -129,8 +129,8 @@ fn what_is_set_is_saved_and_nothing_unreadable_can_be_set() {
         (read.eager_limit(Path::ShmEager), read.eager_limit(Path::OfiEager)),
         (None, Some(u64::MAX))
     );
-    assert_eq!(read.depth(Path::OfiPipeline, MemoryKind::Device), Some(9));
-    assert_eq!(read.chunk_size(Path::OfiPipeline, MemoryKind::Device, 100), Some(5000));
+    assert_eq!(read.depth(Path::OfiPipeline, TransferKind::Device), Some(9));
+    assert_eq!(read.chunk_size(Path::OfiPipeline, TransferKind::Device, 100), Some(5000));
 }
 
 #[test]

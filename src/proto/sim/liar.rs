@@ -114,6 +114,7 @@ impl Job {
                     chunk,
                     route,
                     unstaged,
+                    reversible: random.bool(),
                     detour,
                     loan,
                 },
