@@ -11,6 +11,7 @@ import itertools
 import json
 import os
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -57,7 +58,8 @@ def ceilings(name: str) -> str:
     """The output of one of the bare programs in peers/."""
     program = WORK / name
     if name == "limits":
-        run("nvcc", "-O2", "-arch=native", HERE / "peers/limits.cu", "-o", program, "-lcuda")
+        if not program.exists():
+            run("nvcc", "-O2", "-arch=native", HERE / "peers/limits.cu", "-o", program, "-lcuda")
         return run(program)
     run("cc", "-O2", HERE / "peers/loopback.c", "-o", program, "-lpthread")
     return run(program, 1, 4)
@@ -265,28 +267,46 @@ def targets() -> Iterator[Target]:
         yield from group()
 
 
+def row(target: Target, pairs: list[tuple[float, float]]) -> str:
+    """The medians of the rounds' figures, their ratio, and the range of the rounds' own ratios."""
+    measured, reference = map(statistics.median, zip(*pairs, strict=True))
+    ratios = [mine / theirs for mine, theirs in pairs]
+    ratio, lower = measured / reference, "latency" in target.name
+    bound = target.ratio + target.slack / reference
+    met = ratio <= bound if lower else ratio >= bound
+    figures = f"{measured:.4g} | {reference:.4g} | {ratio:.2f} | {min(ratios):.2f}–{max(ratios):.2f}"
+    return (
+        f"| {target.name} | {figures} | {'≤' if lower else '≥'} {bound:.2f} | {'met' if met else 'missed'} |"
+    )
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="?", default="", help="a regular expression that picks rows")
-    only = parser.parse_args().only
+    parser.add_argument("--rounds", type=int, default=3, help="how often everything is measured (3)")
+    arguments = parser.parse_args()
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
     WORK.mkdir(mode=0o700, exist_ok=True)
-    print("| Measure (latency in µs, else GB/s) | rankwire | Reference | Ratio | Target | |")
-    print("|---|--:|--:|--:|--:|---|")
-    broken = 0
-    for target in (row for row in targets() if re.search(only, row.name)):
-        try:
-            measured, reference = target.measured(), target.reference()
-        except (LookupError, ValueError) as error:
-            print(f"| {target.name} | | | | | not measured: {error!r}; see the log |", flush=True)
-            broken += 1
-            continue
-        ratio, lower = measured / reference, "latency" in target.name
-        bound = target.ratio + target.slack / reference
-        met = ratio <= bound if lower else ratio >= bound
-        goal = f"{'≤' if lower else '≥'} {bound:.2f}"
-        figures = f"{measured:.4g} | {reference:.4g} | {ratio:.2f}"
-        print(f"| {target.name} | {figures} | {goal} | {'met' if met else 'missed'} |", flush=True)
-    return int(broken > 0)
+    chosen = [target for target in targets() if re.search(arguments.only, target.name)]
+    pairs: dict[str, list[tuple[float, float]]] = {target.name: [] for target in chosen}
+    errors: dict[str, Exception] = {}
+    for _ in range(arguments.rounds):
+        for launches in (ceilings, open_mpi, bench, p2p_on_rankwire):
+            launches.cache_clear()
+        for target in chosen:
+            try:
+                pairs[target.name].append((target.measured(), target.reference()))
+            except (LookupError, ValueError) as error:
+                errors[target.name] = error
+    print("| Measure (latency in µs, else GB/s) | rankwire | Reference | Ratio | Range | Target | |")
+    print("|---|--:|--:|--:|--:|--:|---|")
+    for target in chosen:
+        if target.name in errors:
+            print(f"| {target.name} | | | | | | not measured: {errors[target.name]!r}; see the log |")
+        else:
+            print(row(target, pairs[target.name]))
+    return int(bool(errors))
 
 
 if __name__ == "__main__":

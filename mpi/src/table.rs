@@ -113,21 +113,27 @@ impl<H: Handle, T> Slots<H, T> {
 
     #[inline(always)]
     pub fn remove(&mut self, handle: H) -> Result<T> {
-        self.retire(handle).and_then(Option::take).ok_or_else(|| handle.refuse())
+        self.retire_if(handle, |_| true).and_then(Option::take).ok_or_else(|| handle.refuse())
     }
 
-    /// Like [`remove`](Self::remove), without moving the object.
+    /// Drops the object where it is, if there is one and it is `done`. Says whether it did.
     #[inline(always)]
-    pub fn discard(&mut self, handle: H) {
-        self.retire(handle).into_iter().for_each(|place| *place = None);
+    pub fn discard_if(&mut self, handle: H, done: impl FnOnce(&mut T) -> bool) -> bool {
+        self.retire_if(handle, done).map(|place| *place = None).is_some()
     }
 
     /// Makes a handle stale, and gives the place that the caller must empty.
     #[inline(always)]
-    fn retire(&mut self, handle: H) -> Option<&mut Option<T>> {
-        self.find(handle)?;
+    fn retire_if(
+        &mut self,
+        handle: H,
+        done: impl FnOnce(&mut T) -> bool,
+    ) -> Option<&mut Option<T>> {
         let index = handle.bits() & INDEX;
-        let (bits, place) = &mut self.entries[index];
+        let (bits, place) = self.entries.get_mut(index)?;
+        if *bits != handle.bits() || !done(place.as_mut()?) {
+            return None;
+        }
         *bits = *bits & !GENERATION | (*bits + (1 << INDEX_BITS)) & GENERATION;
         self.vacant.push(index as u32);
         Some(place)

@@ -104,6 +104,8 @@ pub(crate) struct State {
     last_tick: Instant,
     /// Until when a waiting thread takes it that another wants its core.
     shares_core_until: Option<Instant>,
+    /// Whether something came with the first yield after the last whole spin.
+    yield_helped: bool,
     closed: bool,
     stopped: bool,
 }
@@ -140,6 +142,7 @@ impl Engine {
             activity: 0,
             last_tick: Instant::now(),
             shares_core_until: None,
+            yield_helped: false,
             closed: false,
             stopped: false,
         };

@@ -12,16 +12,16 @@ use crate::Result;
 use crate::proto::{Delivery, Envelope, RequestId};
 use crate::transport::{Rest, Transport};
 
-/// How long after the last movement a driver spins, and how long it then yields. On a crowded host
-/// it does not spin.
+/// How long after the last movement a driver spins, and how long it then yields. It spins longer
+/// while a transfer is under way, whose end is near. On a crowded host it does not spin.
 const SPIN: Duration = Duration::from_micros(100);
+const SPIN_MOVING: Duration = Duration::from_micros(500);
 const YIELD: Duration = Duration::from_millis(3);
 const YIELD_CROWDED: Duration = Duration::from_micros(200);
 
-/// A yield this long let another thread run, most likely a spinning peer that the system has put on
-/// this core. For `SHARING` after one, the driver does not spin either.
-const LONG_YIELD: Duration = Duration::from_micros(75);
-const SHARING: Duration = Duration::from_millis(5);
+/// What does not come during a whole spin, but does with the first yield, may be from a peer that the
+/// system has put on this core. After that has happened twice in a row, nobody spins for this long.
+const SHARING: Duration = Duration::from_millis(10);
 
 /// A device announces nothing, so its work is polled after naps of a sixteenth of the time waited.
 const LONGEST_NAP: Duration = Duration::from_millis(1);
@@ -189,17 +189,24 @@ impl Guard<'_> {
         let (engine, deadline) = (self.engine, call.and_then(|call| call.deadline));
         let patience = if engine.crowded { YIELD_CROWDED } else { YIELD };
         let (mut news, mut idle_since, mut descriptors) = (self.proto.news, None, Vec::new());
+        let (mut yielded, mut first_yield) = (false, None::<Instant>);
         let mut lingers = call.is_none() && self.wants_driving();
         let mut until_look =
             if deadline.is_some() || !self.may_spin() { 1 } else { PASSES_PER_LOOK };
         loop {
             let moved = self.progress();
+            if let Some(when) = first_yield.take()
+                && std::mem::replace(&mut self.yield_helped, moved)
+                && moved
+            {
+                self.shares_core_until = Some(when + SHARING);
+            }
             if std::mem::replace(&mut news, self.proto.news) != news && call.is_some() && done(self)
             {
                 return;
             }
             if moved {
-                idle_since = None;
+                (idle_since, yielded) = (None, false);
             }
             let untold = !self.followers.is_empty() && self.told != self.proto.news;
             if untold || !self.mail.is_empty() || engine.wanted.load(Ordering::Relaxed) > 0 {
@@ -224,16 +231,19 @@ impl Guard<'_> {
             }
             let idle = now - *idle_since.get_or_insert(now);
             self.shares_core_until.take_if(|until| now >= *until);
-            let spin = if self.may_spin() { SPIN } else { Duration::ZERO };
+            let spin = match self.may_spin() {
+                true if self.is_moving() => SPIN_MOVING,
+                true => SPIN,
+                false => Duration::ZERO,
+            };
             until_look = if idle < spin { PASSES_PER_LOOK } else { 1 };
             if moved || idle < spin || news != self.proto.news {
                 continue;
             }
             if idle < patience || self.resting {
                 self.unlocked(thread::yield_now);
-                if now.elapsed() >= LONG_YIELD {
-                    self.shares_core_until = Some(now + SHARING);
-                }
+                first_yield =
+                    (!std::mem::replace(&mut yielded, true) && !spin.is_zero()).then_some(now);
                 continue;
             }
             match call {

@@ -43,19 +43,15 @@ impl<N: Transport, M: Memory> Proto<N, M> {
     #[inline(always)]
     pub fn post_at_once(&mut self, pattern: Envelope, into: Span) -> Option<RequestId> {
         let id = self.would_post(pattern).then(|| self.requests.next_id().ok())??;
-        let state = State::Posted(self.posted.push(pattern, id));
-        let region = Region::contiguous(into.address, into.len, None);
-        self.requests.insert(
-            id,
-            Request {
-                envelope: pattern,
-                region,
-                sending: false,
-                ready: true,
-                watched: false,
-                state,
-            },
-        );
+        let ticket = self.posted.push(pattern, id);
+        self.requests.insert_with(id, || Request {
+            envelope: pattern,
+            region: Region::contiguous(into.address, into.len, None),
+            sending: false,
+            ready: true,
+            watched: false,
+            state: State::Posted(ticket),
+        });
         Some(id)
     }
 

@@ -236,10 +236,17 @@ impl Requests {
 
     #[inline(always)]
     pub fn insert(&mut self, id: RequestId, request: Request) {
+        self.insert_with(id, || request);
+    }
+
+    /// Finds the entry first, so that the request can be built there.
+    #[inline(always)]
+    pub fn insert_with(&mut self, id: RequestId, make: impl FnOnce() -> Request) {
         self.vacant.pop();
+        let (place, request) = (&mut self.entries[id.index() as usize].1, make());
         self.open += usize::from(!matches!(request.state, State::Ended(_)));
-        // The entry is empty. Not dropping it lets the request be built in place.
-        std::mem::forget(self.entries[id.index() as usize].1.replace(request));
+        // The entry is empty, and dropping it would cost a copy of the request.
+        std::mem::forget(place.replace(request));
     }
 
     fn grow(&mut self) -> Result<u32> {

@@ -132,10 +132,6 @@ fn the_rank_whose_kernel_ends_last_makes_the_copies(backend: Backend) {
         for (enqueued, (late, copier)) in
             [false, true].into_iter().flat_map(|it| rounds.map(|round| (it, round)))
         {
-            // A mark that is only slow to be seen could pass for a kernel.
-            if enqueued && late.is_none() {
-                continue;
-            }
             r.case(format!("enqueued: {enqueued}, a slow kernel on rank {late:?}"));
             let seeds = [r.rank() as u64, r.peer() as u64];
             let (input, mut out) =
@@ -159,7 +155,11 @@ fn the_rank_whose_kernel_ends_last_makes_the_copies(backend: Backend) {
             };
             back.check(seeds[1]);
             assert_eq!(status.path, Some(Path::CudaIpc));
-            assert_eq!(r.stats().waits.copy > before, r.rank() == copier);
+            // An enqueue always waits for a mark, and a slow one can pass for a kernel. The first
+            // also prepares the device, which would wait out a kernel.
+            if !enqueued || late.is_some() {
+                assert_eq!(r.stats().waits.copy > before, r.rank() == copier);
+            }
         }
         assert_eq!(r.stats().fallbacks, []);
     });

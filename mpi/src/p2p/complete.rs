@@ -3,16 +3,13 @@
 use std::ffi::c_int;
 use std::sync::Arc;
 
-use rankwire::RawReceive;
-
-use super::request::{Activity, Entry, REQUESTS, SENT};
+use super::quick::receive_all;
+use super::request::{Activity, REQUESTS, Requests, SENT};
 use super::status::{Outcome, report_nothing};
 use crate::abi::*;
 use crate::arguments::{Array, Integer};
 use crate::error::{Failure, Result};
-use crate::table::{Handle, Slots, calls_are_concurrent};
-
-type Requests = Slots<RequestHandle, Entry>;
+use crate::table::calls_are_concurrent;
 
 /// What is done with a request that has ended.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -104,19 +101,21 @@ fn conclude_each(
     manner: Manner,
 ) -> Result {
     let places = statuses.places_for(indices.len())?;
-    report_each(indices, places, |index, status| conclude(&mut handles[index], status, manner))
+    report_each(handles, indices.enumerate(), places, manner)
 }
 
-/// Has the requests at `indices` reported. If one fails, each status says how its request ended.
+/// Concludes each request whose status's place and index `picks` gives. If one fails, each status says
+/// how its request ended.
 #[inline(always)]
 fn report_each(
-    indices: impl Iterator<Item = usize>,
+    handles: &mut [RequestHandle],
+    picks: impl Iterator<Item = (usize, usize)>,
     statuses: &mut [Status],
-    mut report: impl FnMut(usize, Option<&mut Status>) -> Result,
+    manner: Manner,
 ) -> Result {
     let mut first: Option<Failure> = None;
-    for (place, index) in indices.enumerate() {
-        let result = report(index, statuses.get_mut(place));
+    for (place, index) in picks {
+        let result = conclude(&mut handles[index], statuses.get_mut(place), manner);
         if result.is_ok() && first.is_none() {
             continue;
         }
@@ -234,67 +233,12 @@ pub fn waitall(
     let handles = handles.write(count.count()?)?;
     let places = statuses.places_for(handles.len())?;
     // With concurrent calls, a receive must stay where another thread can cancel it.
-    let mut results = match calls_are_concurrent() {
-        true => check_all(handles).map(|()| Vec::new())?,
-        false => RawReceive::wait_all(REQUESTS.with(|requests| lend_receives(requests, handles))?),
-    }
-    .into_iter();
-    report_each(
-        0..handles.len(),
-        places,
-        #[inline(always)]
-        |index, mut status| {
-            let handle = &mut handles[index];
-            let lent = REQUESTS.with(
-                #[inline(always)]
-                |requests| {
-                    let entry = requests.find(*handle)?;
-                    let room = entry.end_loan()?;
-                    let reported = match results.next()? {
-                        Ok(message) => Outcome::Received(message).report(status.take()),
-                        Err(error) => {
-                            let failed = Outcome::Failed(error, room).report(status.take());
-                            failed.map_err(|failure| failure.on(&entry.comm))
-                        }
-                    };
-                    if entry.plan.is_none() {
-                        requests.discard(std::mem::replace(handle, MPI_REQUEST_NULL));
-                    }
-                    Some(reported)
-                },
-            );
-            lent.unwrap_or_else(
-                #[inline(always)]
-                || conclude(handle, status, Manner::Wait),
-            )
-        },
-    )
-}
-
-/// Takes the plain receives out of their entries, to be waited for together. If a handle is bad, it
-/// takes none.
-#[inline(always)]
-fn lend_receives(
-    requests: &mut Requests,
-    handles: &[RequestHandle],
-) -> Result<Vec<RawReceive<'static>>> {
-    let mut receives = Vec::with_capacity(handles.len());
-    for &handle in handles {
-        match requests.find(handle) {
-            Some(entry) => receives.extend(entry.receive().and_then(Option::take)),
-            None if matches!(handle, MPI_REQUEST_NULL | SENT) => {}
-            None => {
-                let mut receives = receives.into_iter();
-                for &handle in handles {
-                    if let Some(place @ None) = requests.find(handle).and_then(Entry::receive) {
-                        *place = receives.next();
-                    }
-                }
-                return Err(handle.refuse());
-            }
-        }
-    }
-    Ok(receives)
+    let reported = match calls_are_concurrent() {
+        true => check_all(handles).map(|()| 0)?,
+        false => REQUESTS.with(|requests| receive_all(requests, handles, places))?,
+    };
+    let rest = (reported..handles.len()).map(|index| (index, index));
+    report_each(handles, rest, places, Manner::Wait)
 }
 
 pub fn waitany(

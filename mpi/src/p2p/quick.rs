@@ -1,21 +1,21 @@
 //! The commonest calls, on a predefined datatype and a named peer, with nothing built on the way.
-//! On `None` nothing has happened, and the general form takes over, errors and all.
+//! Whatever they leave, the general form takes over, errors and all.
 //!
 //! Buffers and entries are made where they are used and never moved: a processor stalls when it
 //! copies in wide pieces what it has just written in narrow ones.
 
 use std::ffi::c_int;
 
-use rankwire::RawBuffer;
+use rankwire::{RawBuffer, RawReceive};
 
-use super::request::{Activity, Entry, REQUESTS, SENT};
+use super::request::{Activity, Entry, REQUESTS, Requests, SENT};
 use super::status::{Outcome, Role};
 use crate::abi::*;
 use crate::arguments::Integer;
 use crate::comm::{CommRef, Communicator};
 use crate::datatype::{LOWEST_ADDRESS, predefined};
 use crate::error::Result;
-use crate::table::calls_are_concurrent;
+use crate::table::{Handle, calls_are_concurrent};
 
 #[derive(Clone, Copy)]
 pub struct Quick {
@@ -119,4 +119,69 @@ impl Quick {
             },
         )
     }
+}
+
+/// Waits for all the plain receives among `handles` at once. Then it completes requests from the first
+/// on, for as long as they are such receives that went well or sends that ended at once, and gives
+/// their number. If a handle is bad, it does nothing.
+#[inline(always)]
+pub fn receive_all(
+    requests: &mut Requests,
+    handles: &mut [RequestHandle],
+    statuses: &mut [Status],
+) -> Result<usize> {
+    let mut results = RawReceive::wait_all(take_receives(requests, handles)?).into_iter();
+    let mut completed = 0;
+    for handle in handles.iter_mut() {
+        let status = statuses.get_mut(completed);
+        if *handle == SENT {
+            Outcome::Empty.report(status)?;
+        } else if let Some(Ok(message)) = results.as_slice().first()
+            && requests.discard_if(*handle, |entry| {
+                entry.plan.is_none() && entry.receive().is_some_and(|receive| receive.is_none())
+            })
+        {
+            Outcome::Received(*message).report(status)?;
+            results.next();
+        } else {
+            break;
+        }
+        *handle = MPI_REQUEST_NULL;
+        completed += 1;
+    }
+    for &handle in &handles[completed..] {
+        if let Some(Entry { activity, .. }) = requests.find(handle)
+            && let Some(Activity::Receive { receive: None, room }) = *activity
+        {
+            *activity =
+                results.next().map(|it| Activity::Over(Outcome::of(it, Role::Receive(room))));
+        }
+    }
+    Ok(completed)
+}
+
+/// Takes the plain receives out of their entries, to be waited for together. If a handle is bad, it
+/// takes none.
+#[inline(always)]
+fn take_receives(
+    requests: &mut Requests,
+    handles: &[RequestHandle],
+) -> Result<Vec<RawReceive<'static>>> {
+    let mut receives = Vec::with_capacity(handles.len());
+    for &handle in handles {
+        match requests.find(handle) {
+            Some(entry) => receives.extend(entry.receive().and_then(Option::take)),
+            None if matches!(handle, MPI_REQUEST_NULL | SENT) => {}
+            None => {
+                let mut receives = receives.into_iter();
+                for &handle in handles {
+                    if let Some(place @ None) = requests.find(handle).and_then(Entry::receive) {
+                        *place = receives.next();
+                    }
+                }
+                return Err(handle.refuse());
+            }
+        }
+    }
+    Ok(receives)
 }

@@ -10,7 +10,7 @@ use super::status::{Outcome, Role};
 use crate::abi::*;
 use crate::comm::{CommRef, Communicator};
 use crate::error::Result;
-use crate::table::{Table, lock};
+use crate::table::{Slots, Table, lock};
 
 /// Stands for every send that had ended when it was started, so that those need no entry.
 pub const SENT: RequestHandle = RequestHandle(MPI_REQUEST_NULL.0 + 1);
@@ -20,6 +20,8 @@ const GRACE: Duration = Duration::from_secs(2);
 
 /// The passes of progress in which a rank can ask itself something and hear the answer.
 const ROUND_TRIP: usize = 3;
+
+pub type Requests = Slots<RequestHandle, Entry>;
 
 pub static REQUESTS: Table<RequestHandle, Entry> = Table::new();
 
@@ -49,15 +51,6 @@ impl Entry {
     pub fn receive(&mut self) -> Option<&mut Option<RawReceive<'static>>> {
         let Some(Activity::Receive { receive, .. }) = &mut self.activity else { return None };
         Some(receive)
-    }
-
-    /// If its receive has been taken, makes it inactive and gives the length of the buffer.
-    #[inline(always)]
-    pub fn end_loan(&mut self) -> Option<usize> {
-        let Some(Activity::Receive { receive: None, room }) = self.activity else { return None };
-        // Nothing is left in it to drop.
-        std::mem::forget(self.activity.take());
-        Some(room)
     }
 }
 

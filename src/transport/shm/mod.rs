@@ -260,9 +260,9 @@ impl Transport for Shm {
                     corrupt = Some(inlet.peer);
                     break;
                 }
-                inbox
-                    .events
-                    .push(Event::Frame { peer: inlet.peer, bytes: start..inbox.bytes.len() });
+                // Unlike `push`, this builds the event in its place.
+                let frame = || Event::Frame { peer: inlet.peer, bytes: start..inbox.bytes.len() };
+                inbox.events.extend(std::iter::once_with(frame));
                 inlet.flowing = true;
             }
         }
