@@ -113,22 +113,12 @@ impl<H: Handle, T> Slots<H, T> {
 
     #[inline(always)]
     pub fn remove(&mut self, handle: H) -> Result<T> {
-        self.retire_if(handle, |_| true).and_then(Option::take).ok_or_else(|| handle.refuse())
+        self.remove_if(handle, |_| true).ok_or_else(|| handle.refuse())
     }
 
-    /// Drops the object where it is, if there is one and it is `done`. Says whether it did.
+    /// Takes the object out, if there is one and it is `done`.
     #[inline(always)]
-    pub fn discard_if(&mut self, handle: H, done: impl FnOnce(&mut T) -> bool) -> bool {
-        self.retire_if(handle, done).map(|place| *place = None).is_some()
-    }
-
-    /// Makes a handle stale, and gives the place that the caller must empty.
-    #[inline(always)]
-    fn retire_if(
-        &mut self,
-        handle: H,
-        done: impl FnOnce(&mut T) -> bool,
-    ) -> Option<&mut Option<T>> {
+    pub fn remove_if(&mut self, handle: H, done: impl FnOnce(&mut T) -> bool) -> Option<T> {
         let index = handle.bits() & INDEX;
         let (bits, place) = self.entries.get_mut(index)?;
         if *bits != handle.bits() || !done(place.as_mut()?) {
@@ -136,7 +126,7 @@ impl<H: Handle, T> Slots<H, T> {
         }
         *bits = *bits & !GENERATION | (*bits + (1 << INDEX_BITS)) & GENERATION;
         self.vacant.push(index as u32);
-        Some(place)
+        place.take()
     }
 }
 

@@ -6,8 +6,8 @@ use std::mem::ManuallyDrop;
 use super::buffer::sealed::Writable;
 use super::waiting::sealed::{Tracked, Tracking};
 use super::{Buffer, Comm, Operation, RawBuffer, Request, Source, Tag};
-use crate::engine::Action;
-use crate::proto::RequestId;
+use crate::engine::{Action, Guard};
+use crate::proto::{Delivery, RequestId};
 use crate::{Result, Status};
 
 impl Comm {
@@ -47,11 +47,13 @@ impl Comm {
         tag: impl Into<Tag>,
     ) -> Result<RawReceive<'_>> {
         let (from, tag) = (from.into(), tag.into());
-        // SAFETY: the promise made to the buffer's constructor.
-        let id = match buffer.plain_mut().and_then(|it| unsafe { self.post_plain(it, from, tag) }) {
-            Some(id) => id,
-            None => self.post_raw(buffer, from, tag)?,
-        };
+        if let Some(into) = buffer.plain_mut()
+            // SAFETY: the promise made to the buffer's constructor.
+            && let Some(id) = unsafe { self.post_plain(into, from, tag) }
+        {
+            return Ok(RawReceive { comm: self, id });
+        }
+        let id = self.post_raw(buffer, from, tag)?;
         Ok(RawReceive { comm: self, id })
     }
 
@@ -78,8 +80,13 @@ impl RawReceive<'_> {
     #[inline(always)]
     pub fn wait(self) -> Result<Status> {
         let this = ManuallyDrop::new(self);
-        let outcome = this.comm.engine().lock().finish("wait", this.id);
-        this.comm.status(outcome)
+        this.finish(&mut this.comm.engine().lock())
+    }
+
+    /// The handle must be forgotten afterwards.
+    #[inline(never)]
+    fn finish(&self, guard: &mut Guard<'_>) -> Result<Status> {
+        self.comm.status(guard.finish("wait", self.id))
     }
 
     /// Waits for every receive, and gives the results in the same order. It costs less than a
@@ -91,7 +98,12 @@ impl RawReceive<'_> {
         for of_one_world in receives.chunk_by(|a, b| std::ptr::eq(a.comm.engine(), b.comm.engine()))
         {
             let mut guard = of_one_world[0].comm.engine().lock();
-            let finish = |it: &Self| it.comm.status(guard.finish("wait_all", it.id));
+            let finish = |it: &Self| match guard.proto.take_delivered(it.id) {
+                Some(Delivery { envelope, len, path, .. }) => {
+                    Ok(it.comm.status_of(envelope, len, Some(path)))
+                }
+                None => it.finish(&mut guard),
+            };
             results.extend(of_one_world.iter().map(finish));
         }
         receives.into_iter().for_each(std::mem::forget);

@@ -57,6 +57,7 @@ impl Comm {
 
     /// # Safety
     /// As for [`irecv_plain`](Self::irecv_plain).
+    #[inline(always)]
     pub(super) unsafe fn post_plain(
         &self,
         into: Span,

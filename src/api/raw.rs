@@ -17,7 +17,11 @@ use crate::{Error, ErrorKind, Layout, Result};
 /// A transfer of device memory starts after the work queued on the device's default stream, unless
 /// [`on_stream`](Self::on_stream) or [`already_synchronized`](Self::already_synchronized) says otherwise.
 #[derive(Clone)]
-pub struct RawBuffer(Storage);
+pub struct RawBuffer {
+    span: Span,
+    /// `None` for contiguous, ordinary host memory, which is then two words to make and to drop.
+    details: Option<Box<Storage>>,
+}
 
 #[inline(always)]
 fn is_possible(address: u64, len: u64) -> bool {
@@ -44,6 +48,15 @@ fn locate(hull: Span, asked: u64) -> Result<Option<Site>> {
     }))
 }
 
+#[inline(never)]
+fn details(base: u64, len: u64, layout: Option<Layout>) -> Result<Option<Box<Storage>>> {
+    let region = Region { base, len, layout, device: None };
+    // The pieces of a layout may lie in several allocations, with gaps between.
+    let site = locate(region.hull(), if region.layout.is_some() { 1 } else { len })?;
+    let storage = Storage { base, len, layout: region.layout, site };
+    Ok(storage.plain().is_none().then(|| Box::new(storage)))
+}
+
 impl RawBuffer {
     /// The `bytes` bytes at `pointer`, in host or device memory.
     ///
@@ -59,8 +72,8 @@ impl RawBuffer {
     pub unsafe fn new(pointer: *const c_void, bytes: usize) -> Result<Self> {
         let (base, len) = (pointer as u64, bytes as u64);
         let on_host = cuda::surely_absent() && emulated::surely_absent() && is_possible(base, len);
-        let site = if on_host { None } else { locate(Span { address: base, len }, len)? };
-        Ok(Self(Storage { base, len, layout: None, site }))
+        let details = if on_host { None } else { details(base, len, None)? };
+        Ok(Self { span: Span { address: base, len }, details })
     }
 
     /// The bytes that `layout` picks relative to `base`, which may be null if its offsets are
@@ -74,10 +87,7 @@ impl RawBuffer {
     pub unsafe fn with_layout(base: *const c_void, layout: &Layout) -> Result<Self> {
         let Storage { base, len, layout, .. } =
             Storage { base: base as u64, ..Storage::default() }.laid_out(layout);
-        let region = Region { base, len, layout, device: None };
-        // The pieces of a layout may lie in several allocations, with gaps between.
-        let site = locate(region.hull(), if region.layout.is_some() { 1 } else { len })?;
-        Ok(Self(Storage { base, len, layout: region.layout, site }))
+        Ok(Self { span: Span { address: base, len }, details: details(base, len, layout)? })
     }
 
     /// Orders transfers with `stream`, a `CUstream` or a [`Stream::handle`](crate::device::Stream::handle).
@@ -87,20 +97,24 @@ impl RawBuffer {
     /// `stream` belongs to the memory's device, and outlives every request that is given the result.
     #[must_use]
     pub unsafe fn on_stream(mut self, stream: *mut c_void) -> Self {
-        self.0.site.iter_mut().for_each(|site| site.stream = Some(StreamId(stream as u64)));
+        self.site().into_iter().for_each(|site| site.stream = Some(StreamId(stream as u64)));
         self
     }
 
     /// Lets transfers start at once, because no queued device work uses the bytes.
     #[must_use]
     pub fn already_synchronized(mut self) -> Self {
-        self.0.site.iter_mut().for_each(|site| site.stream = None);
+        self.site().into_iter().for_each(|site| site.stream = None);
         self
     }
 
     /// Whether the bytes are in device or managed memory.
     pub fn is_on_device(&self) -> bool {
-        self.0.site.as_ref().is_some_and(|site| !site.host)
+        self.details.iter().flat_map(|it| &it.site).any(|site| !site.host)
+    }
+
+    fn site(&mut self) -> Option<&mut Site> {
+        self.details.as_mut()?.site.as_mut()
     }
 }
 
@@ -108,12 +122,14 @@ impl RawBuffer {
 unsafe impl Readable for RawBuffer {
     #[inline]
     fn describe(&self) -> Result<Storage> {
-        Ok(self.0.clone())
+        let plain =
+            || Storage { base: self.span.address, len: self.span.len, ..Storage::default() };
+        Ok(self.details.as_deref().map_or_else(plain, Storage::clone))
     }
 
     #[inline(always)]
     fn plain(&self) -> Option<Span> {
-        self.0.plain()
+        self.details.is_none().then_some(self.span)
     }
 }
 
@@ -121,12 +137,12 @@ unsafe impl Readable for RawBuffer {
 unsafe impl Writable for RawBuffer {
     #[inline]
     fn describe_mut(&mut self) -> Result<Storage> {
-        self.0.clone().for_writing()
+        self.describe()?.for_writing()
     }
 
     #[inline(always)]
     fn plain_mut(&mut self) -> Option<Span> {
-        self.0.plain()
+        self.plain()
     }
 }
 
@@ -135,6 +151,6 @@ impl BufferMut for RawBuffer {}
 
 impl fmt::Debug for RawBuffer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "RawBuffer({} bytes at {:#x})", self.0.len, self.0.base)
+        write!(f, "RawBuffer({} bytes at {:#x})", self.span.len, self.span.address)
     }
 }

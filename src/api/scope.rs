@@ -66,6 +66,7 @@ impl Ledger<'_> {
         let mut guard = self.comm.engine().lock();
         for Entry { progress, seen, cancelled } in &entries {
             let error = match progress {
+                Progress::Open(id) if guard.proto.take_delivered(*id).is_some() => None,
                 Progress::Open(id) => self.comm.status(guard.finish("scope", *id)).err(),
                 Progress::Ended(result) => result.as_ref().err().cloned(),
             };

@@ -90,7 +90,7 @@ impl Engine {
     ///
     /// # Safety
     /// `into` is host memory that nothing else uses until the request has ended.
-    #[inline(always)]
+    #[inline(never)]
     pub unsafe fn post_at_once(&self, pattern: Envelope, into: Span) -> Option<RequestId> {
         self.lock().for_call()?.post_at_once(pattern, into)
     }

@@ -55,6 +55,12 @@ impl<N: Transport, M: Memory> Proto<N, M> {
         Some(id)
     }
 
+    /// Like [`take`](Self::take), for a contiguous buffer that has moved its whole message.
+    #[inline(always)]
+    pub fn take_delivered(&mut self, id: RequestId) -> Option<Delivery> {
+        self.requests.take_delivered(id)
+    }
+
     /// Receives into ready host memory with no request, if this rank has nothing else to do and the
     /// next thing to come is an eager message that fits. It polls for that while `patient`.
     #[inline(always)]

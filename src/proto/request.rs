@@ -287,6 +287,27 @@ impl Requests {
         Some(outcome)
     }
 
+    /// Removes a request on a contiguous buffer that has ended well and whole.
+    #[inline(always)]
+    pub fn take_delivered(&mut self, id: RequestId) -> Option<Delivery> {
+        let (generation, place) = self.entries.get_mut(id.index() as usize)?;
+        let Some(Request { state: State::Ended(Ok(delivery)), region, .. }) = place else {
+            return None;
+        };
+        let delivery = *delivery;
+        if u64::from(*generation) != id.0 >> 32
+            || region.layout.is_some()
+            || delivery.len > delivery.room
+        {
+            return None;
+        }
+        *generation = generation.wrapping_add(1);
+        // It owns nothing, and finding that out again is a call.
+        std::mem::forget(place.take());
+        self.vacant.push(id.index());
+        Some(delivery)
+    }
+
     /// The requests that have not ended.
     pub fn open(&self) -> impl Iterator<Item = (RequestId, &Request)> {
         self.entries.iter().zip(0..).filter_map(|((generation, request), index)| {

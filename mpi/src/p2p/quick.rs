@@ -45,10 +45,7 @@ impl Quick {
     #[inline(always)]
     fn with_buffer(self, action: impl FnOnce(&mut RawBuffer) -> Result) -> Result {
         // SAFETY: the program keeps a buffer valid, and its hands off it, until the operation ends.
-        match &mut unsafe { RawBuffer::new(self.base as _, self.bytes) } {
-            Ok(raw) => action(raw),
-            Err(error) => Err(error.clone().into()),
-        }
+        action(&mut unsafe { RawBuffer::new(self.base as _, self.bytes) }?)
     }
 
     #[inline(always)]
@@ -130,25 +127,30 @@ pub fn receive_all(
     handles: &mut [RequestHandle],
     statuses: &mut [Status],
 ) -> Result<usize> {
-    let mut results = RawReceive::wait_all(take_receives(requests, handles)?).into_iter();
-    let mut completed = 0;
+    let results = RawReceive::wait_all(take_receives(requests, handles)?);
+    let (mut completed, mut received) = (0, 0);
     for handle in handles.iter_mut() {
         let status = statuses.get_mut(completed);
+        let awaited = |entry: &mut Entry| {
+            entry.plan.is_none() && entry.receive().is_some_and(|receive| receive.is_none())
+        };
         if *handle == SENT {
             Outcome::Empty.report(status)?;
-        } else if let Some(Ok(message)) = results.as_slice().first()
-            && requests.discard_if(*handle, |entry| {
-                entry.plan.is_none() && entry.receive().is_some_and(|receive| receive.is_none())
-            })
+        } else if let Some(Ok(message)) = results.get(received)
+            && let Some(Entry { activity, comm: _comm, plan }) =
+                requests.remove_if(*handle, awaited)
         {
-            Outcome::Received(*message).report(status)?;
-            results.next();
+            // These own nothing, and finding that out again is a call.
+            std::mem::forget((activity, plan));
+            status.into_iter().for_each(|status| status.describe(message));
+            received += 1;
         } else {
             break;
         }
         *handle = MPI_REQUEST_NULL;
         completed += 1;
     }
+    let mut results = results.into_iter().skip(received);
     for &handle in &handles[completed..] {
         if let Some(Entry { activity, .. }) = requests.find(handle)
             && let Some(Activity::Receive { receive: None, room }) = *activity
@@ -170,7 +172,11 @@ fn take_receives(
     let mut receives = Vec::with_capacity(handles.len());
     for &handle in handles {
         match requests.find(handle) {
-            Some(entry) => receives.extend(entry.receive().and_then(Option::take)),
+            Some(entry) => {
+                if let Some(receive) = entry.receive().and_then(Option::take) {
+                    receives.push(receive);
+                }
+            }
             None if matches!(handle, MPI_REQUEST_NULL | SENT) => {}
             None => {
                 let mut receives = receives.into_iter();

@@ -57,9 +57,15 @@ impl Plan {
     }
 }
 
+/// Keeps the general form of a call from taking registers and stack from the quick one.
+#[inline(never)]
+fn out_of_line(general: impl FnOnce() -> Result) -> Result {
+    general()
+}
+
 macro_rules! starters {
     ($($name:ident $(or $quick:ident)?: $how:ident $arguments:ident => $plan:expr,)*) => {$(
-        #[inline]
+        #[inline(always)]
         pub fn $name(
             base: Address,
             count: impl Integer,
@@ -73,7 +79,9 @@ macro_rules! starters {
             $(if let Some(quick) = Quick::new(&comm, base, count, datatype, peer, tag) {
                 return quick.$quick(&comm, out);
             })?
-            $plan($arguments::new(&comm, (base, count, datatype), peer, tag)?).$how(comm, out)
+            out_of_line(move || {
+                $plan($arguments::new(&comm, (base, count, datatype), peer, tag)?).$how(comm, out)
+            })
         }
     )*};
 }

@@ -73,6 +73,14 @@ pub fn report_nothing(mut status: Option<&mut Status>) -> Result {
 }
 
 impl Status {
+    /// Fills in all but the error.
+    #[inline(always)]
+    pub fn describe(&mut self, message: &rankwire::Status) {
+        (self.source, self.tag, self.cancelled) =
+            (message.source as c_int, message.tag as c_int, 0);
+        self.set_bytes(message.bytes);
+    }
+
     #[inline]
     fn set_bytes(&mut self, bytes: usize) {
         self.bytes = [bytes as u32, (bytes >> 32) as u32];
