@@ -46,7 +46,7 @@ fn balanced(len: u64, grain: u64, most: u64) -> u64 {
 fn default_chunk(path: Path, device_ends: usize, rails: u64, len: u64, alone: bool) -> u64 {
     let (grain, most, among_others) = match (path, device_ends) {
         (Path::CudaRing, _) => return 32 * MIB,
-        (Path::OfiDirect, _) if rails == 1 => return 8 * MIB,
+        (Path::OfiDirect, _) if rails == 1 => return 512 * KIB,
         (Path::OfiPipeline, _) if rails == 1 => (64 * KIB, MIB, MIB),
         (Path::OfiDirect | Path::OfiPipeline, _) => (64 * KIB, 2 * MIB, (len / 8).max(MIB)),
         (_, 0) => (8 * KIB, 512 * KIB, 256 * KIB),
