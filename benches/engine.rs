@@ -8,7 +8,12 @@ use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_m
 use rankwire::{Comm, Config, Rendezvous, Source};
 use rankwire_progress::{Id, Owner, Step, Thing, Things};
 
-/// The pool is private to the library, so its source is compiled here too, over the two names it uses.
+/// The queues are private to the library, so their source is compiled here too.
+#[path = "../src/proto/matching.rs"]
+#[allow(dead_code, unused_imports, reason = "only part of it is measured")]
+mod queues;
+
+/// The same for the pool, over the two names that it uses.
 #[path = "../src/memory/pool.rs"]
 #[allow(dead_code, unused_imports, reason = "only part of it is measured")]
 mod pool;
@@ -25,13 +30,46 @@ mod transport {
 
 const QUEUED: u32 = 100_000;
 
-/// Whole messages from a rank to itself, so the figures include posting and completion.
+fn shuffled_tags() -> Vec<u32> {
+    let mut tags: Vec<u32> = (0..QUEUED).collect();
+    fastrand::Rng::with_seed(1).shuffle(&mut tags);
+    tags
+}
+
+/// Each entry is queued, and later found and removed in random order.
 fn matching(criterion: &mut Criterion) {
-    let world = Config::new().init().unwrap();
-    let mut shuffled: Vec<u32> = (0..QUEUED).collect();
-    fastrand::Rng::with_seed(1).shuffle(&mut shuffled);
-    let nothing: &[u8] = &[];
+    let shuffled = shuffled_tags();
+    let envelope = |peer, tag| queues::Envelope { context: 0, peer, tag };
     let mut group = criterion.benchmark_group("matching");
+    group.throughput(Throughput::Elements(QUEUED.into())).sample_size(10);
+    for (name, source) in [("named source", 0), ("any source", queues::ANY)] {
+        let mut posted = queues::Posted::default();
+        group.bench_function(BenchmarkId::new("100000 posted", name), |bencher| {
+            bencher.iter(|| {
+                (0..QUEUED).for_each(|tag| _ = posted.push(envelope(source, tag), u64::from(tag)));
+                for &tag in &shuffled {
+                    assert_eq!(posted.take(envelope(0, tag)), Some(tag.into()));
+                }
+            });
+        });
+        // An entry is then as long as that of a real message.
+        let mut unexpected = queues::Unexpected::<[u32; 12]>::default();
+        group.bench_function(BenchmarkId::new("100000 unexpected", name), |bencher| {
+            bencher.iter(|| {
+                (0..QUEUED).for_each(|tag| unexpected.push(envelope(0, tag), [tag; 12]));
+                for &tag in &shuffled {
+                    assert_eq!(unexpected.take(envelope(source, tag)).unwrap().1, [tag; 12]);
+                }
+            });
+        });
+    }
+}
+
+/// The same with whole messages from a rank to itself: both requests, the frames and completion.
+fn queued_messages(criterion: &mut Criterion) {
+    let (world, shuffled) = (Config::new().init().unwrap(), shuffled_tags());
+    let nothing: &[u8] = &[];
+    let mut group = criterion.benchmark_group("whole messages");
     group.throughput(Throughput::Elements(QUEUED.into())).sample_size(10);
     for (name, source) in [("named source", Source::Rank(0)), ("any source", Source::Any)] {
         group.bench_function(BenchmarkId::new("100000 posted", name), |bencher| {
@@ -144,6 +182,6 @@ fn chunk_sizes(criterion: &mut Criterion) {
 criterion_group! {
     name = benches;
     config = Criterion::default().warm_up_time(Duration::from_millis(500)).measurement_time(Duration::from_secs(2));
-    targets = matching, progress, pools, chunk_sizes
+    targets = matching, queued_messages, progress, pools, chunk_sizes
 }
 criterion_main!(benches);
