@@ -11,6 +11,7 @@ import itertools
 import json
 import os
 import re
+import signal
 import statistics
 import subprocess
 import sys
@@ -291,22 +292,29 @@ def main() -> int:
     chosen = [target for target in targets() if re.search(arguments.only, target.name)]
     pairs: dict[str, list[tuple[float, float]]] = {target.name: [] for target in chosen}
     errors: dict[str, Exception] = {}
-    for _ in range(arguments.rounds):
-        for launches in (ceilings, open_mpi, bench, p2p_on_rankwire):
-            launches.cache_clear()
-        for target in chosen:
-            try:
-                pairs[target.name].append((target.measured(), target.reference()))
-            except (LookupError, ValueError) as error:
-                errors[target.name] = error
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    cut_short = False
+    try:
+        for _ in range(arguments.rounds):
+            for launches in (ceilings, open_mpi, bench, p2p_on_rankwire):
+                launches.cache_clear()
+            for target in chosen:
+                try:
+                    pairs[target.name].append((target.measured(), target.reference()))
+                except (LookupError, ValueError) as error:
+                    errors[target.name] = error
+    except KeyboardInterrupt:
+        cut_short = True
     print("| Measure (latency in µs, else GB/s) | rankwire | Reference | Ratio | Range | Target | |")
     print("|---|--:|--:|--:|--:|--:|---|")
     for target in chosen:
         if target.name in errors:
             print(f"| {target.name} | | | | | | not measured: {errors[target.name]!r}; see the log |")
-        else:
+        elif pairs[target.name]:
             print(row(target, pairs[target.name]))
-    return int(bool(errors))
+    if cut_short:
+        print(f"\nInterrupted after {min(map(len, pairs.values()), default=0)} whole round(s).")
+    return int(cut_short or bool(errors))
 
 
 if __name__ == "__main__":

@@ -4,8 +4,7 @@ use std::collections::BTreeSet;
 use std::ffi::c_int;
 use std::io::Write;
 use std::sync::atomic::{AtomicU8, Ordering};
-use std::sync::{LazyLock, Mutex, OnceLock};
-use std::time::Instant;
+use std::sync::{Mutex, OnceLock};
 
 use crate::abi::*;
 use crate::arguments::{Array, Integer};
@@ -166,8 +165,12 @@ pub fn get_processor_name(mut name: Array<u8>, len: &mut c_int) -> Result {
 }
 
 pub fn wtime() -> f64 {
-    static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
-    ORIGIN.elapsed().as_secs_f64()
+    // Counting from the first call keeps the nanoseconds within the result's precision.
+    static FIRST_SECOND: OnceLock<libc::time_t> = OnceLock::new();
+    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the pointer is to a local.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut now) };
+    (now.tv_sec - FIRST_SECOND.get_or_init(|| now.tv_sec)) as f64 + now.tv_nsec as f64 * 1e-9
 }
 
 pub fn wtick() -> f64 {

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use super::quick::Quick;
+use super::quick::{Quick, out_of_line};
 use super::start::{exchange, exchange_in_place};
 use super::status::{Outcome, Role};
 use super::{Incoming, Mode, Outgoing, buffered};
@@ -13,7 +13,7 @@ use crate::error::Result;
 
 macro_rules! sends {
     ($($name:ident: $mode:ident),*) => {$(
-        #[inline]
+        #[inline(always)]
         pub fn $name(
             base: Address,
             count: impl Integer,
@@ -28,8 +28,10 @@ macro_rules! sends {
             {
                 return quick.send(&comm);
             }
-            let outgoing = Outgoing::new(&comm, (base, count, datatype), to, tag)?;
-            outgoing.map_or(Ok(()), |outgoing| outgoing.send(&comm, Mode::$mode))
+            out_of_line(move || {
+                let outgoing = Outgoing::new(&comm, (base, count, datatype), to, tag)?;
+                outgoing.map_or(Ok(()), |outgoing| outgoing.send(&comm, Mode::$mode))
+            })
         }
     )*};
 }
@@ -47,7 +49,7 @@ impl Outgoing {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub fn recv(
     base: Address,
     count: impl Integer,
@@ -61,13 +63,13 @@ pub fn recv(
     if let Some(quick) = Quick::new(&comm, base, count, datatype, from, tag) {
         return quick.recv(&comm, status);
     }
-    match Incoming::new(&comm, (base, count, datatype), from, tag)? {
+    out_of_line(move || match Incoming::new(&comm, (base, count, datatype), from, tag)? {
         Some(Incoming { data, from, tag }) => {
             Outcome::of(comm.public.recv(data.raw, from, tag), Role::Receive(data.bytes))
                 .report(status)
         }
         None => Outcome::Nobody.report(status),
-    }
+    })
 }
 
 pub fn sendrecv<N: Integer>(

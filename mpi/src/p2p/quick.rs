@@ -17,6 +17,12 @@ use crate::datatype::{LOWEST_ADDRESS, predefined};
 use crate::error::Result;
 use crate::table::{Handle, calls_are_concurrent};
 
+/// Keeps the general form of a call from taking registers and stack from the quick one.
+#[inline(never)]
+pub fn out_of_line(general: impl FnOnce() -> Result) -> Result {
+    general()
+}
+
 #[derive(Clone, Copy)]
 pub struct Quick {
     base: usize,
@@ -52,7 +58,10 @@ impl Quick {
     pub fn send(self, comm: &Communicator) -> Result {
         self.with_buffer(
             #[inline(always)]
-            |raw| Ok(comm.public.send(&*raw, self.peer, self.tag)?),
+            |raw| match comm.public.send_at_once(&*raw, self.peer, self.tag) {
+                true => Ok(()),
+                false => out_of_line(|| Ok(comm.public.send(&*raw, self.peer, self.tag)?)),
+            },
         )
     }
 

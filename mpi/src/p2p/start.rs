@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::sync::Arc;
 
-use super::quick::Quick;
+use super::quick::{Quick, out_of_line};
 use super::request::{Activity, Entry, Part, REQUESTS};
 use super::status::{Outcome, Role};
 use super::{Incoming, Mode, Outgoing, buffered};
@@ -55,12 +55,6 @@ impl Plan {
         *out = REQUESTS.insert(Entry { comm, activity: None, plan: Some(Arc::new(self)) })?;
         Ok(())
     }
-}
-
-/// Keeps the general form of a call from taking registers and stack from the quick one.
-#[inline(never)]
-fn out_of_line(general: impl FnOnce() -> Result) -> Result {
-    general()
 }
 
 macro_rules! starters {
