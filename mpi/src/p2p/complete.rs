@@ -3,9 +3,9 @@
 use std::ffi::c_int;
 use std::sync::Arc;
 
-use super::quick::receive_all;
 use super::request::{Activity, REQUESTS, Requests, SENT};
 use super::status::{Outcome, report_nothing};
+use super::together::receive_all;
 use crate::abi::*;
 use crate::arguments::{Array, Integer};
 use crate::error::{Failure, Result};

@@ -8,6 +8,7 @@ mod quick;
 pub mod request;
 pub mod start;
 pub mod status;
+mod together;
 
 use std::ffi::c_int;
 
