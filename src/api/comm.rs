@@ -203,7 +203,8 @@ impl Comm {
     /// Shuts this rank down, for all its communicators. Receives that have not matched end with
     /// [`ShutDown`](ErrorKind::ShutDown), as later calls do. It waits until each send that is still
     /// open has been received or its receiver has gone, and for no other rank. A later call only
-    /// waits for the first, and succeeds.
+    /// waits for the first, and succeeds; from a waker or a destructor that rankwire runs, it does
+    /// not wait.
     ///
     /// # Errors
     /// [`Leftovers`](ErrorKind::Leftovers) if a message that arrived was never received, or a send

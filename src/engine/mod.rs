@@ -43,8 +43,16 @@ use crate::{Config, Error, ErrorKind, Result};
 const LOCK_SPINS: u32 = 2000;
 
 thread_local! {
-    /// Whether this thread is in a waker or a buffer's destructor that an engine has called.
+    /// Whether this thread is in a waker or a destructor that an engine has called.
     static DELIVERING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs someone else's code on a thread that may be driving for all.
+fn deliver(action: impl FnOnce()) {
+    let outer = DELIVERING.replace(true);
+    // The panic hook has reported a panic by the time it is caught.
+    drop(catch_unwind(AssertUnwindSafe(action)));
+    DELIVERING.set(outer);
 }
 
 /// What must be wound up at shutdown.
@@ -253,15 +261,11 @@ impl Guard<'_> {
         }
         self.engine.background.get().filter(|_| summon).into_iter().for_each(Thread::unpark);
         for hook in mail {
-            let outer = DELIVERING.replace(true);
-            // This is someone else's code on a thread that may be driving for all. The panic hook
-            // has reported a panic by the time it is caught.
-            drop(catch_unwind(AssertUnwindSafe(|| match hook {
+            deliver(|| match hook {
                 Hook::Wake(waker) => waker.wake(),
                 Hook::Orphan(buffer) => drop(buffer),
                 Hook::Batch(..) => {}
-            })));
-            DELIVERING.set(outer);
+            });
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use super::{Call, DELIVERING, Driver, Engine, State};
+use super::{Call, DELIVERING, Driver, Engine, State, deliver};
 use crate::sync::lock;
 use crate::transport::Transport;
 use crate::{Error, ErrorKind, Result};
@@ -44,7 +44,7 @@ impl Engine {
             // A panic there has been reported already.
             drop(thread.join());
         }
-        drop(exchange);
+        deliver(|| drop(exchange));
         crate::memory::parking::catch_up();
         leftovers
     }
