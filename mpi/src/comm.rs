@@ -8,7 +8,7 @@ use rankwire::Comm;
 use crate::abi::*;
 use crate::arguments::Array;
 use crate::attribute::{self, Attribute};
-use crate::environment::job;
+use crate::environment::{job, running_job};
 use crate::errhandler::Handler;
 use crate::error::{Result, fail};
 use crate::group::{compare_members, members_of, places, publish_group};
@@ -58,6 +58,12 @@ impl Communicator {
             MPI_COMM_SELF => Ok(Shared::Predefined(&job.myself)),
             _ => COMMS.get(handle).map(Shared::Counted),
         }
+    }
+
+    /// The world, if `handle` names it. A call that knows so has no reference to count.
+    #[inline(always)]
+    pub fn world(handle: CommHandle) -> Option<&'static Self> {
+        running_job().filter(|_| handle == MPI_COMM_WORLD).map(|job| &job.world)
     }
 
     pub fn handle(&self) -> CommHandle {

@@ -35,8 +35,13 @@ static JOB: OnceLock<Job> = OnceLock::new();
 static BLOCKS: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
 
 #[inline]
+pub fn running_job() -> Option<&'static Job> {
+    JOB.get().filter(|_| PHASE.load(Ordering::Relaxed) == RUNNING)
+}
+
+#[inline]
 pub fn job() -> Result<&'static Job> {
-    JOB.get().filter(|_| PHASE.load(Ordering::Relaxed) == RUNNING).ok_or_else(not_running)
+    running_job().ok_or_else(not_running)
 }
 
 #[cold]

@@ -61,6 +61,12 @@ pub trait Handle: Copy + PartialEq {
     }
 }
 
+/// The handle that follows `handle` at its index.
+#[inline(always)]
+pub fn renewed<H: Handle>(handle: H) -> H {
+    H::from_bits(handle.bits() & !GENERATION | (handle.bits() + (1 << INDEX_BITS)) & GENERATION)
+}
+
 pub struct Slots<H, T> {
     /// Each with the handle that it has, or will have next.
     entries: Vec<(usize, Option<T>)>,
@@ -69,35 +75,43 @@ pub struct Slots<H, T> {
 }
 
 impl<H: Handle, T> Slots<H, T> {
-    /// Makes sure that there is room for one more.
-    #[inline]
-    pub fn reserve(&mut self) -> Result {
-        if self.vacant.is_empty() {
-            let index = self.entries.len();
-            if index > INDEX {
-                fail!(MPI_ERR_NO_MEM, "{index} {} handles are in use; free some", H::NOUN);
-            }
-            self.entries.push((H::KIND << (INDEX_BITS + GENERATION_BITS) | index, None));
-            self.vacant.push(index as u32);
+    pub const fn new() -> Self {
+        Self { entries: Vec::new(), vacant: Vec::new(), handle: PhantomData }
+    }
+
+    /// Gives a handle that stands for nothing until it is [filled](Self::fill).
+    #[inline(always)]
+    pub fn set_aside(&mut self) -> Result<H> {
+        match self.vacant.pop() {
+            Some(index) => Ok(H::from_bits(self.entries[index as usize].0)),
+            None => self.grow(),
         }
-        Ok(())
+    }
+
+    fn grow(&mut self) -> Result<H> {
+        let index = self.entries.len();
+        if index > INDEX {
+            fail!(MPI_ERR_NO_MEM, "{index} {} handles are in use; free some", H::NOUN);
+        }
+        let bits = H::KIND << (INDEX_BITS + GENERATION_BITS) | index;
+        self.entries.push((bits, None));
+        Ok(H::from_bits(bits))
+    }
+
+    /// Builds the object of a handle that was set aside, and may have been [`renewed`] since.
+    #[inline(always)]
+    pub fn fill(&mut self, handle: H, make: impl FnOnce() -> T) {
+        let (bits, place) = &mut self.entries[handle.bits() & INDEX];
+        *bits = handle.bits();
+        // The place is empty, and dropping it would cost a copy of the object.
+        std::mem::forget(place.replace(make()));
     }
 
     #[inline(always)]
     pub fn insert(&mut self, value: T) -> Result<H> {
-        self.insert_with(|| Ok(value))
-    }
-
-    /// Finds a place first, so that the object can be built there.
-    #[inline(always)]
-    pub fn insert_with(&mut self, make: impl FnOnce() -> Result<T>) -> Result<H> {
-        self.reserve()?;
-        let index = *self.vacant.last().expect("one was reserved");
-        let (bits, place) = &mut self.entries[index as usize];
-        // The place is empty, and dropping it would cost a copy of the object.
-        std::mem::forget(place.replace(make()?));
-        self.vacant.pop();
-        Ok(H::from_bits(*bits))
+        let handle = self.set_aside()?;
+        self.fill(handle, || value);
+        Ok(handle)
     }
 
     #[inline(always)]
@@ -113,38 +127,59 @@ impl<H: Handle, T> Slots<H, T> {
 
     #[inline(always)]
     pub fn remove(&mut self, handle: H) -> Result<T> {
-        self.remove_if(handle, |_| true).ok_or_else(|| handle.refuse())
+        self.get(handle)?;
+        let index = handle.bits() & INDEX;
+        self.vacant.push(index as u32);
+        let (bits, place) = &mut self.entries[index];
+        *bits = renewed(handle).bits();
+        Ok(place.take().expect("it was found"))
     }
 
-    /// Takes the object out, if there is one and it is `done`.
+    /// Takes the object out, and makes the handle null.
     #[inline(always)]
-    pub fn remove_if(&mut self, handle: H, done: impl FnOnce(&mut T) -> bool) -> Option<T> {
-        let index = handle.bits() & INDEX;
-        let (bits, place) = self.entries.get_mut(index)?;
-        if *bits != handle.bits() || !done(place.as_mut()?) {
-            return None;
-        }
-        *bits = *bits & !GENERATION | (*bits + (1 << INDEX_BITS)) & GENERATION;
-        self.vacant.push(index as u32);
-        place.take()
+    pub fn free(&mut self, handle: &mut H) -> Result<T> {
+        let value = self.remove(*handle)?;
+        *handle = H::NULL;
+        Ok(value)
     }
 }
 
-/// Slots behind a lock, which is taken only if calls can overlap.
-pub struct Table<H, T> {
+/// A value behind a lock, which is taken only if calls can overlap.
+pub struct Guarded<T> {
     lock: Mutex<()>,
     /// For the objects whose functions any thread may call at any thread level.
     always_locked: bool,
-    slots: UnsafeCell<Slots<H, T>>,
+    value: UnsafeCell<T>,
 }
 
 // SAFETY: one thread at a time is in `with`, by the lock or by the program's thread level.
-unsafe impl<H: Send, T: Send> Sync for Table<H, T> {}
+unsafe impl<T: Send> Sync for Guarded<T> {}
+
+impl<T> Guarded<T> {
+    pub const fn holding(value: T) -> Self {
+        Self { lock: Mutex::new(()), always_locked: false, value: UnsafeCell::new(value) }
+    }
+
+    /// For a caller that knows that calls are serial, and keeps the rules of [`with`](Self::with).
+    #[inline(always)]
+    pub fn as_ptr(&self) -> *mut T {
+        self.value.get()
+    }
+
+    /// `action` may not come here again, nor call the program.
+    #[inline(always)]
+    pub fn with<R>(&self, action: impl FnOnce(&mut T) -> R) -> R {
+        let _held = (self.always_locked || calls_are_concurrent()).then(|| lock(&self.lock));
+        // SAFETY: no other thread is here, and `action` does not come back.
+        action(unsafe { &mut *self.value.get() })
+    }
+}
+
+pub type Table<H, T> = Guarded<Slots<H, T>>;
 
 impl<H: Handle, T> Table<H, T> {
     pub const fn new() -> Self {
-        let slots = Slots { entries: Vec::new(), vacant: Vec::new(), handle: PhantomData };
-        Self { lock: Mutex::new(()), always_locked: false, slots: UnsafeCell::new(slots) }
+        Self::holding(Slots::new())
     }
 
     pub const fn always_locked() -> Self {
@@ -153,15 +188,6 @@ impl<H: Handle, T> Table<H, T> {
         table
     }
 
-    /// `action` may not use this table again, nor call the program.
-    #[inline(always)]
-    pub fn with<R>(&self, action: impl FnOnce(&mut Slots<H, T>) -> R) -> R {
-        let _held = (self.always_locked || calls_are_concurrent()).then(|| lock(&self.lock));
-        // SAFETY: no other thread is here, and `action` does not come back.
-        action(unsafe { &mut *self.slots.get() })
-    }
-
-    #[inline(always)]
     pub fn insert(&self, value: T) -> Result<H> {
         self.with(|slots| slots.insert(value))
     }
@@ -175,9 +201,7 @@ impl<H: Handle, T> Table<H, T> {
 
     /// Takes the object out, and makes the handle null.
     pub fn free(&self, handle: &mut H) -> Result<T> {
-        let value = self.with(|slots| slots.remove(*handle))?;
-        *handle = H::NULL;
-        Ok(value)
+        self.with(|slots| slots.free(handle))
     }
 }
 

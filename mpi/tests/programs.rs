@@ -59,6 +59,11 @@ fn point_to_point() {
 }
 
 #[test]
+fn requests() {
+    passes_at_both_levels("requests", &[1, 2]);
+}
+
+#[test]
 fn datatypes() {
     passes_at_both_levels("datatypes", &[2]);
 }

@@ -57,6 +57,7 @@ impl Comm {
         Ok(RawReceive { comm: self, id })
     }
 
+    #[cold]
     fn post_raw(&self, buffer: &mut RawBuffer, from: Source, tag: Tag) -> Result<RequestId> {
         let (action, storage) = (Action::Recv(self.pattern(from, tag)?), buffer.describe_mut()?);
         // SAFETY: the promise made to the buffer's constructor.
@@ -95,19 +96,39 @@ impl RawReceive<'_> {
     pub fn wait_all(receives: impl IntoIterator<Item = Self>) -> Vec<Result<Status>> {
         let receives = Vec::from_iter(receives);
         let mut results = Vec::with_capacity(receives.len());
-        for of_one_world in receives.chunk_by(|a, b| std::ptr::eq(a.comm.engine(), b.comm.engine()))
-        {
-            let mut guard = of_one_world[0].comm.engine().lock();
-            let finish = |it: &Self| match guard.proto.take_delivered(it.id) {
-                Some(Delivery { envelope, len, path, .. }) => {
-                    Ok(it.comm.status_of(envelope, len, Some(path)))
-                }
-                None => it.finish(&mut guard),
-            };
-            results.extend(of_one_world.iter().map(finish));
+        while let Some(first) = receives.get(results.len()) {
+            let mut guard = first.comm.engine().lock();
+            let ours = |it: &&Self| std::ptr::eq(it.comm.engine(), first.comm.engine());
+            while let Some(running) = receives.get(results.len()).filter(ours) {
+                results.push(running.finish(&mut guard));
+                Self::take_delivered(
+                    &receives[results.len()..],
+                    running.comm,
+                    &mut guard,
+                    &mut results,
+                );
+            }
         }
         receives.into_iter().for_each(std::mem::forget);
         results
+    }
+
+    /// Adds the results of the first `receives`, for as long as they are of `comm` and have ended well.
+    #[inline(never)]
+    fn take_delivered(
+        receives: &[Self],
+        comm: &Comm,
+        guard: &mut Guard<'_>,
+        results: &mut Vec<Result<Status>>,
+    ) {
+        let proto = &mut guard.proto;
+        for receive in receives.iter().take_while(|it| std::ptr::eq(it.comm, comm)) {
+            let Some(Delivery { envelope, len, path, .. }) = proto.take_delivered(receive.id)
+            else {
+                return;
+            };
+            results.push(Ok(comm.status_of(envelope, len, Some(path))));
+        }
     }
 
     /// As [`Request::cancel`].

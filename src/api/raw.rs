@@ -48,6 +48,7 @@ fn locate(hull: Span, asked: u64) -> Result<Option<Site>> {
     }))
 }
 
+#[cold]
 #[inline(never)]
 fn details(base: u64, len: u64, layout: Option<Layout>) -> Result<Option<Box<Storage>>> {
     let region = Region { base, len, layout, device: None };
@@ -143,6 +144,17 @@ unsafe impl Writable for RawBuffer {
     #[inline(always)]
     fn plain_mut(&mut self) -> Option<Span> {
         self.plain()
+    }
+}
+
+impl Drop for RawBuffer {
+    /// Keeps the usual case small enough to be inlined.
+    #[inline(always)]
+    fn drop(&mut self) {
+        #[cold]
+        #[inline(never)]
+        fn discard(_: Box<Storage>) {}
+        self.details.take().into_iter().for_each(discard);
     }
 }
 

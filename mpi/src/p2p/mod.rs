@@ -1,5 +1,6 @@
 //! Point-to-point messages, and the checking of their arguments.
 
+mod batch;
 pub mod blocking;
 pub mod buffered;
 pub mod complete;
@@ -8,7 +9,6 @@ mod quick;
 pub mod request;
 pub mod start;
 pub mod status;
-mod together;
 
 use std::ffi::c_int;
 

@@ -8,16 +8,16 @@ use std::ffi::c_int;
 
 use rankwire::RawBuffer;
 
-use super::request::{Activity, Entry, REQUESTS, SENT};
+use super::request::{Activity, Entry, SENT, publish_receive};
 use super::status::{Outcome, Role};
 use crate::abi::*;
 use crate::arguments::Integer;
 use crate::comm::{CommRef, Communicator};
 use crate::datatype::{LOWEST_ADDRESS, predefined};
 use crate::error::Result;
-use crate::table::calls_are_concurrent;
 
 /// Keeps the general form of a call from taking registers and stack from the quick one.
+#[cold]
 #[inline(never)]
 pub fn out_of_line(general: impl FnOnce() -> Result) -> Result {
     general()
@@ -77,7 +77,7 @@ impl Quick {
     }
 
     #[inline(always)]
-    pub fn isend(self, comm: &CommRef, out: &mut RequestHandle) -> Result {
+    pub fn isend(self, comm: CommRef, out: &mut RequestHandle) -> Result {
         self.with_buffer(
             #[inline(always)]
             |raw| {
@@ -86,43 +86,15 @@ impl Quick {
                     return Ok(());
                 }
                 let request = comm.public.isend(raw.clone(), self.peer, self.tag);
-                Entry::publish(comm.clone(), Activity::send(request), out)
+                Entry::publish(comm, Activity::send(request), out)
             },
         )
     }
 
     #[inline(always)]
-    pub fn irecv(self, comm: &CommRef, out: &mut RequestHandle) -> Result {
-        let (bytes, pattern) = (self.bytes, (self.peer.into(), self.tag.into()));
-        self.with_buffer(
-            #[inline(always)]
-            |raw| {
-                if calls_are_concurrent() {
-                    // A device's stream can block the start, so the table is not locked for it.
-                    // SAFETY: it goes into an entry with `comm`.
-                    let activity = unsafe { Activity::receive(comm, raw, bytes, pattern) }?;
-                    return Entry::publish(comm.clone(), activity, out);
-                }
-                *out = REQUESTS.with(
-                    #[inline(always)]
-                    |requests| {
-                        requests.insert_with(
-                            #[inline(always)]
-                            || {
-                                // SAFETY: it goes into an entry with `comm`.
-                                let activity =
-                                    unsafe { Activity::receive(comm, raw, bytes, pattern) }?;
-                                Ok(Entry {
-                                    comm: comm.clone(),
-                                    activity: Some(activity),
-                                    plan: None,
-                                })
-                            },
-                        )
-                    },
-                )?;
-                Ok(())
-            },
-        )
+    pub fn irecv(self, comm: CommRef, out: &mut RequestHandle) -> Result {
+        // SAFETY: as in `with_buffer`, whose closure would keep its captures in memory here.
+        let mut raw = unsafe { RawBuffer::new(self.base as _, self.bytes) }?;
+        publish_receive(comm, &mut raw, self.bytes, (self.peer.into(), self.tag.into()), out)
     }
 }

@@ -5,12 +5,13 @@ use std::time::{Duration, Instant};
 
 use rankwire::{Operation, RawBuffer, RawReceive, Request, Source, Tag};
 
+use super::batch::Batch;
 use super::start::Plan;
 use super::status::{Outcome, Role};
 use crate::abi::*;
 use crate::comm::{CommRef, Communicator};
 use crate::error::Result;
-use crate::table::{Slots, Table, lock};
+use crate::table::{Guarded, Slots, calls_are_concurrent, lock};
 
 /// Stands for every send that had ended when it was started, so that those need no entry.
 pub const SENT: RequestHandle = RequestHandle(MPI_REQUEST_NULL.0 + 1);
@@ -23,10 +24,71 @@ const ROUND_TRIP: usize = 3;
 
 pub type Requests = Slots<RequestHandle, Entry>;
 
-pub static REQUESTS: Table<RequestHandle, Entry> = Table::new();
+/// Every request that has a handle. The batch stays empty if calls can overlap.
+pub static REQUESTS: Guarded<(Batch, Requests)> = Guarded::holding((Batch::new(), Slots::new()));
 
 /// The operations whose handles were freed before they ended. Dropping a receive would cancel it.
 static FREED: Mutex<Vec<Arc<dyn Part>>> = Mutex::new(Vec::new());
+
+/// Runs `action` on a table that has every request, under the rules of [`Guarded::with`].
+#[inline(always)]
+pub fn with_requests<R>(action: impl FnOnce(&mut Requests) -> R) -> R {
+    REQUESTS.with(
+        #[inline(always)]
+        |(batch, table)| {
+            batch.enter_all(table);
+            action(table)
+        },
+    )
+}
+
+/// Starts a receive into the `room` bytes of `buffer`, and gives it a handle.
+#[inline(always)]
+pub fn publish_receive(
+    comm: CommRef,
+    buffer: &mut RawBuffer,
+    room: usize,
+    (from, tag): (Source, Tag),
+    out: &mut RequestHandle,
+) -> Result {
+    if calls_are_concurrent() {
+        return publish_receive_in_table(comm, buffer, room, from, tag, out);
+    }
+    // SAFETY: calls are serial, and starting a receive neither calls the program nor uses a request.
+    let (batch, table) = unsafe { &mut *REQUESTS.as_ptr() };
+    *out = batch.start(table, comm, buffer, room, (from, tag))?;
+    Ok(())
+}
+
+/// A device's stream can block the start, so the table is not locked for it.
+#[cold]
+#[inline(never)]
+fn publish_receive_in_table(
+    comm: CommRef,
+    buffer: &mut RawBuffer,
+    room: usize,
+    from: Source,
+    tag: Tag,
+    out: &mut RequestHandle,
+) -> Result {
+    // SAFETY: it goes into an entry with `comm`.
+    let activity = unsafe { Activity::receive(&comm, buffer, room, (from, tag)) }?;
+    Entry::publish(comm, activity, out)
+}
+
+/// # Safety
+/// `comm` lives until the result has been waited for, dropped or made into a request, as it does when
+/// both go into an [`Entry`].
+#[inline(always)]
+pub unsafe fn start_receive(
+    comm: &Communicator,
+    buffer: &mut RawBuffer,
+    (from, tag): (Source, Tag),
+) -> Result<RawReceive<'static>> {
+    // SAFETY: the caller's promise.
+    let comm = unsafe { &*std::ptr::from_ref(&comm.public) };
+    Ok(comm.irecv_raw(buffer, from, tag)?)
+}
 
 pub struct Entry {
     /// `None` while a persistent request is inactive. It is first, as it may borrow from `comm`.
@@ -41,16 +103,14 @@ impl Entry {
     pub fn publish(comm: CommRef, activity: Activity, out: &mut RequestHandle) -> Result {
         *out = match activity {
             Activity::Over(Outcome::Empty) => SENT,
-            _ => REQUESTS.insert(Self { comm, activity: Some(activity), plan: None })?,
+            _ => Self { comm, activity: Some(activity), plan: None }.insert()?,
         };
         Ok(())
     }
 
-    /// Where its receive is kept, if it is a plain one.
     #[inline(always)]
-    pub fn receive(&mut self) -> Option<&mut Option<RawReceive<'static>>> {
-        let Some(Activity::Receive { receive, .. }) = &mut self.activity else { return None };
-        Some(receive)
+    pub fn insert(self) -> Result<RequestHandle> {
+        REQUESTS.with(|(_, table)| table.insert(self))
     }
 }
 
@@ -83,8 +143,7 @@ pub enum Activity {
     Over(Outcome),
     /// The common case, which allocates nothing.
     Receive {
-        /// `None` while `MPI_Waitall` has it.
-        receive: Option<RawReceive<'static>>,
+        receive: RawReceive<'static>,
         /// The length of the buffer.
         room: usize,
     },
@@ -112,27 +171,23 @@ impl Activity {
     /// Starts a receive into the `room` bytes of `buffer`.
     ///
     /// # Safety
-    /// `comm` lives until the result has been waited for, dropped, released or made into parts, as it
-    /// does when both go into an [`Entry`].
+    /// As for [`start_receive`].
     #[inline(always)]
     pub unsafe fn receive(
         comm: &Communicator,
         buffer: &mut RawBuffer,
         room: usize,
-        (from, tag): (Source, Tag),
+        pattern: (Source, Tag),
     ) -> Result<Self> {
         // SAFETY: the caller's promise.
-        let comm = unsafe { &*std::ptr::from_ref(&comm.public) };
-        Ok(Self::Receive { receive: Some(comm.irecv_raw(buffer, from, tag)?), room })
+        Ok(Self::Receive { receive: unsafe { start_receive(comm, buffer, pattern) }?, room })
     }
 
     #[inline(always)]
     pub fn wait(self) -> Outcome {
         match self {
             Self::Over(outcome) => outcome,
-            Self::Receive { receive, room } => {
-                receive.map_or(Outcome::Empty, |it| Outcome::of(it.wait(), Role::Receive(room)))
-            }
+            Self::Receive { receive, room } => Outcome::of(receive.wait(), Role::Receive(room)),
             Self::Parts { parts, role, .. } => {
                 let results = parts.into_iter().filter_map(Part::finish);
                 let result = results.reduce(|first, next| first.and_then(|it| next.map(|_| it)));
@@ -146,14 +201,14 @@ impl Activity {
     pub fn is_over(&self) -> bool {
         match self {
             Self::Over(_) => true,
-            Self::Receive { receive, .. } => rankwire::test_all(receive),
+            Self::Receive { receive, .. } => rankwire::test_all([receive]),
             Self::Parts { parts, .. } => parts.iter().all(|part| part.is_over()),
         }
     }
 
     pub fn cancel(&self) {
         match self {
-            Self::Receive { receive, .. } => receive.iter().for_each(RawReceive::cancel),
+            Self::Receive { receive, .. } => receive.cancel(),
             Self::Parts { parts, cancellable: true, .. } => parts.iter().for_each(|it| it.cancel()),
             _ => {}
         }
@@ -175,9 +230,7 @@ impl Activity {
     pub fn into_parts(self) -> Vec<Arc<dyn Part>> {
         match self {
             Self::Over(_) => Vec::new(),
-            Self::Receive { receive, .. } => {
-                Vec::from_iter(receive.map(|it| Arc::new(it.into_request()) as _))
-            }
+            Self::Receive { receive, .. } => vec![Arc::new(receive.into_request())],
             Self::Parts { parts, .. } => parts,
         }
     }

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::sync::Arc;
 
 use super::quick::{Quick, out_of_line};
-use super::request::{Activity, Entry, Part, REQUESTS};
+use super::request::{Activity, Entry, Part, publish_receive, with_requests};
 use super::status::{Outcome, Role};
 use super::{Incoming, Mode, Outgoing, buffered};
 use crate::abi::*;
@@ -46,13 +46,16 @@ impl Plan {
 
     #[inline(always)]
     fn start_now(self, comm: CommRef, out: &mut RequestHandle) -> Result {
+        if let Self::Receive(Some(Incoming { mut data, from, tag })) = self {
+            return publish_receive(comm, &mut data.raw, data.bytes, (from, tag), out);
+        }
         // SAFETY: it goes into an entry with `comm`.
         let activity = unsafe { self.begin(&comm) }?;
         Entry::publish(comm, activity, out)
     }
 
     fn keep(self, comm: CommRef, out: &mut RequestHandle) -> Result {
-        *out = REQUESTS.insert(Entry { comm, activity: None, plan: Some(Arc::new(self)) })?;
+        *out = Entry { comm, activity: None, plan: Some(Arc::new(self)) }.insert()?;
         Ok(())
     }
 }
@@ -69,11 +72,16 @@ macro_rules! starters {
             comm: CommHandle,
             out: &mut RequestHandle,
         ) -> Result {
-            let comm = Communicator::of(comm)?;
-            $(if let Some(quick) = Quick::new(&comm, base, count, datatype, peer, tag) {
-                return quick.$quick(&comm, out);
+            $(if let Some(world) = Communicator::world(comm)
+                && let Some(quick) = Quick::new(world, base, count, datatype, peer, tag)
+            {
+                return quick.$quick(CommRef::Predefined(world), out);
             })?
             out_of_line(move || {
+                let comm = Communicator::of(comm)?;
+                $(if let Some(quick) = Quick::new(&comm, base, count, datatype, peer, tag) {
+                    return quick.$quick(comm, out);
+                })?
                 $plan($arguments::new(&comm, (base, count, datatype), peer, tag)?).$how(comm, out)
             })
         }
@@ -93,7 +101,7 @@ starters! {
 pub use self::{isend as irsend, send_init as rsend_init};
 
 pub fn start(handle: &mut RequestHandle) -> Result {
-    let (comm, plan) = REQUESTS.with(|requests| {
+    let (comm, plan) = with_requests(|requests| {
         let entry = requests.get(*handle)?;
         Result::Ok((entry.comm.clone(), entry.plan.clone().filter(|_| entry.activity.is_none())))
     })?;
@@ -103,7 +111,7 @@ pub fn start(handle: &mut RequestHandle) -> Result {
         None => fail!(MPI_ERR_REQUEST, "the request is not persistent, or is active already"),
     };
     let activity = begin().map_err(|failure| failure.on(&comm))?;
-    REQUESTS.with(|requests| requests.get(*handle).map(|entry| entry.activity = Some(activity)))
+    with_requests(|requests| requests.get(*handle).map(|entry| entry.activity = Some(activity)))
 }
 
 pub fn startall(count: c_int, mut handles: Array<RequestHandle>) -> Result {

@@ -11,6 +11,8 @@ use crate::error::Result;
 
 /// What an operation has to tell when it ends.
 #[derive(Clone)]
+// A variant that shares a word with unset bytes makes Valgrind call the statuses uninitialised.
+#[repr(u64)]
 pub enum Outcome {
     /// It was a send, or nothing.
     Empty,
@@ -79,6 +81,13 @@ impl Status {
         (self.source, self.tag, self.cancelled) =
             (message.source as c_int, message.tag as c_int, 0);
         self.set_bytes(message.bytes);
+    }
+
+    /// Fills in all but the error.
+    #[inline(always)]
+    pub fn describe_send(&mut self) {
+        (self.source, self.tag, self.cancelled) = (MPI_ANY_SOURCE, MPI_ANY_TAG, 0);
+        self.set_bytes(0);
     }
 
     #[inline]
