@@ -152,4 +152,13 @@ static void later_receive_stays(void) {
     EQUAL(cancelled(&status), 1);
 }
 
-TESTS(open_comms, random_steps, thousands_at_once, overlapping_windows, later_receive_stays)
+static void ended_handle_is_not_the_next_request(void) {
+    start_pair(0);
+    MPI_Request ended = opened[0]->handle;
+    wait_all(0, 1), start_pair(0);
+    FAILS(MPI_Waitall(1, &ended, MPI_STATUSES_IGNORE), MPI_ERR_REQUEST);
+    wait_all(0, 1);
+}
+
+TESTS(open_comms, random_steps, thousands_at_once, overlapping_windows, later_receive_stays,
+      ended_handle_is_not_the_next_request)
