@@ -125,22 +125,15 @@ impl<H: Handle, T> Slots<H, T> {
         self.find(handle).ok_or_else(|| handle.refuse())
     }
 
-    #[inline(always)]
-    pub fn remove(&mut self, handle: H) -> Result<T> {
-        self.get(handle)?;
-        let index = handle.bits() & INDEX;
-        self.vacant.push(index as u32);
-        let (bits, place) = &mut self.entries[index];
-        *bits = renewed(handle).bits();
-        Ok(place.take().expect("it was found"))
-    }
-
     /// Takes the object out, and makes the handle null.
     #[inline(always)]
     pub fn free(&mut self, handle: &mut H) -> Result<T> {
-        let value = self.remove(*handle)?;
-        *handle = H::NULL;
-        Ok(value)
+        self.get(*handle)?;
+        let index = handle.bits() & INDEX;
+        self.vacant.push(index as u32);
+        let (bits, place) = &mut self.entries[index];
+        (*bits, *handle) = (renewed(*handle).bits(), H::NULL);
+        Ok(place.take().expect("it was found"))
     }
 }
 

@@ -1,11 +1,11 @@
 //! The latest receives, kept out of the table for an `MPI_Waitall` that names them in order.
 //!
-//! Each has its handle already. Any other look at a request first enters them in the table, so nothing
-//! else needs to know of them.
+//! Each has its handle already. Any other look at one of them first enters them all in the table, so
+//! nothing else needs to know of them.
 
 use rankwire::{RawBuffer, RawReceive, Source, Tag};
 
-use super::request::{Activity, Entry, Requests, SENT, start_receive};
+use super::request::{Activity, Entries, Entry, SENT, start_receive};
 use super::status::{Outcome, Role};
 use crate::abi::*;
 use crate::comm::CommRef;
@@ -33,7 +33,7 @@ struct Place {
 
 impl Place {
     #[inline(always)]
-    fn enter(self, table: &mut Requests, activity: impl FnOnce(usize) -> Activity) {
+    fn enter(self, table: &mut Entries, activity: impl FnOnce(usize) -> Activity) {
         let comm = self.comm.expect("the place is in use");
         table.fill(self.handle, || Entry { activity: Some(activity(self.room)), comm, plan: None });
     }
@@ -48,7 +48,7 @@ impl Batch {
     #[inline(always)]
     pub fn start(
         &mut self,
-        table: &mut Requests,
+        table: &mut Entries,
         comm: CommRef,
         buffer: &mut RawBuffer,
         room: usize,
@@ -67,7 +67,7 @@ impl Batch {
     }
 
     #[cold]
-    fn add_place(&mut self, table: &mut Requests) -> Result {
+    fn add_place(&mut self, table: &mut Entries) -> Result {
         if self.places.len() == MOST {
             self.enter_all(table);
         }
@@ -76,8 +76,8 @@ impl Batch {
     }
 
     /// Moves every receive to the table.
-    #[inline(always)]
-    pub fn enter_all(&mut self, table: &mut Requests) {
+    #[inline(never)]
+    pub fn enter_all(&mut self, table: &mut Entries) {
         while let Some(receive) = self.receives.pop() {
             let place = self.places.swap_remove(self.receives.len());
             place.enter(table, |room| Activity::Receive { receive, room });
@@ -87,7 +87,7 @@ impl Batch {
     /// How many of the oldest receives `handles` names in order. `None` if any other of them is bad, or
     /// belongs to a later receive.
     #[inline(always)]
-    fn oldest_among(&self, table: &mut Requests, handles: &[RequestHandle]) -> Option<usize> {
+    fn oldest_among(&self, table: &mut Entries, handles: &[RequestHandle]) -> Option<usize> {
         let mut left = &self.places[..self.receives.len()];
         for &handle in handles {
             match left {
@@ -105,7 +105,7 @@ impl Batch {
     #[inline(always)]
     pub fn wait(
         &mut self,
-        table: &mut Requests,
+        table: &mut Entries,
         handles: &mut [RequestHandle],
         statuses: &mut [Status],
     ) -> Option<usize> {

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::sync::Arc;
 
-use super::request::{Activity, REQUESTS, Requests, SENT, with_requests};
+use super::request::{Activity, REQUESTS, Requests, SENT};
 use super::status::{Outcome, report_nothing};
 use crate::abi::*;
 use crate::arguments::{Array, Integer};
@@ -33,7 +33,7 @@ fn is_over(requests: &mut Requests, handle: RequestHandle) -> Result<Option<bool
 /// Blocks until one of the requests has ended, or none is active.
 fn await_any(handles: &[RequestHandle]) -> Result {
     loop {
-        let running = with_requests(|requests| {
+        let running = REQUESTS.with(|requests| {
             let mut running = Vec::new();
             for &handle in handles.iter().filter(|&&handle| handle != MPI_REQUEST_NULL) {
                 if handle == SENT {
@@ -67,7 +67,7 @@ fn conclude(handle: &mut RequestHandle, status: Option<&mut Status>, manner: Man
         _ if manner == Manner::Wait && calls_are_concurrent() => await_any(&[*handle])?,
         _ => {}
     }
-    let (comm, activity) = with_requests(|requests| {
+    let (comm, activity) = REQUESTS.with(|requests| {
         let entry = requests.get(*handle)?;
         if manner == Manner::Peek {
             let outcome = entry.activity.as_mut().map(Activity::peek);
@@ -76,7 +76,7 @@ fn conclude(handle: &mut RequestHandle, status: Option<&mut Status>, manner: Man
         if entry.plan.is_some() {
             return Ok((entry.comm.clone(), entry.activity.take()));
         }
-        let entry = requests.remove(std::mem::replace(handle, MPI_REQUEST_NULL))?;
+        let entry = requests.free(handle)?;
         Result::Ok((entry.comm, entry.activity))
     })?;
     match activity {
@@ -135,7 +135,7 @@ fn report_each(
 #[inline]
 fn check_all(handles: &[RequestHandle]) -> Result {
     let mut entered = handles.iter().filter(|handle| !matches!(**handle, MPI_REQUEST_NULL | SENT));
-    with_requests(|requests| entered.try_for_each(|&handle| requests.get(handle).map(drop)))
+    REQUESTS.with(|requests| entered.try_for_each(|&handle| requests.get(handle).map(drop)))
 }
 
 /// The indices of up to `most` requests that have ended. `None` if none is active.
@@ -148,7 +148,7 @@ fn find_ended(
     if manner == Manner::Wait {
         await_any(handles)?;
     }
-    with_requests(|requests| {
+    REQUESTS.with(|requests| {
         let mut ended: Option<Vec<_>> = None;
         for (index, &handle) in handles.iter().enumerate() {
             if let Some(over) = is_over(requests, handle)? {
@@ -169,7 +169,7 @@ fn one(
     status: Option<&mut Status>,
     manner: Manner,
 ) -> Result {
-    let over = with_requests(|requests| is_over(requests, *handle))?.unwrap_or(true);
+    let over = REQUESTS.with(|requests| is_over(requests, *handle))?.unwrap_or(true);
     *flag = over.into();
     if over { conclude(handle, status, manner) } else { Ok(()) }
 }
@@ -212,7 +212,7 @@ fn all(
     manner: Manner,
 ) -> Result {
     check_all(handles)?;
-    let over = with_requests(|requests| {
+    let over = REQUESTS.with(|requests| {
         handles.iter().all(|&handle| !matches!(is_over(requests, handle), Ok(Some(false))))
     });
     *flag = over.into();
@@ -233,7 +233,7 @@ pub fn waitall(
     let places = statuses.places_for(handles.len())?;
     // With concurrent calls, the table may not be locked for a wait.
     let reported = (!calls_are_concurrent())
-        .then(|| REQUESTS.with(|(batch, table)| batch.wait(table, handles, places)))
+        .then(|| REQUESTS.with(|requests| requests.wait_for_batch(handles, places)))
         .flatten()
         .map_or_else(|| check_all(handles).map(|()| 0), Ok)?;
     let rest = (reported..handles.len()).map(|index| (index, index));
@@ -289,7 +289,7 @@ pub fn cancel(handle: &mut RequestHandle) -> Result {
     if *handle == SENT {
         return Ok(());
     }
-    with_requests(|requests| {
+    REQUESTS.with(|requests| {
         requests.get(*handle).map(|it| it.activity.iter().for_each(Activity::cancel))
     })
 }
@@ -299,7 +299,7 @@ pub fn request_free(handle: &mut RequestHandle) -> Result {
         *handle = MPI_REQUEST_NULL;
         return Ok(());
     }
-    let entry = with_requests(|requests| requests.free(handle))?;
+    let entry = REQUESTS.with(|requests| requests.free(handle))?;
     entry.activity.into_iter().for_each(Activity::release);
     Ok(())
 }

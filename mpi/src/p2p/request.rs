@@ -22,24 +22,50 @@ const GRACE: Duration = Duration::from_secs(2);
 /// The passes of progress in which a rank can ask itself something and hear the answer.
 const ROUND_TRIP: usize = 3;
 
-pub type Requests = Slots<RequestHandle, Entry>;
+pub type Entries = Slots<RequestHandle, Entry>;
 
-/// Every request that has a handle. The batch stays empty if calls can overlap.
-pub static REQUESTS: Guarded<(Batch, Requests)> = Guarded::holding((Batch::new(), Slots::new()));
+pub static REQUESTS: Guarded<Requests> =
+    Guarded::holding(Requests { batch: Batch::new(), table: Slots::new() });
 
 /// The operations whose handles were freed before they ended. Dropping a receive would cancel it.
 static FREED: Mutex<Vec<Arc<dyn Part>>> = Mutex::new(Vec::new());
 
-/// Runs `action` on a table that has every request, under the rules of [`Guarded::with`].
-#[inline(always)]
-pub fn with_requests<R>(action: impl FnOnce(&mut Requests) -> R) -> R {
-    REQUESTS.with(
-        #[inline(always)]
-        |(batch, table)| {
-            batch.enter_all(table);
-            action(table)
-        },
-    )
+/// Every request that has a handle.
+pub struct Requests {
+    /// Stays empty if calls can overlap.
+    batch: Batch,
+    table: Entries,
+}
+
+impl Requests {
+    #[inline(always)]
+    pub fn get(&mut self, handle: RequestHandle) -> Result<&mut Entry> {
+        self.table_with(handle).get(handle)
+    }
+
+    /// Takes the entry out, and makes the handle null.
+    #[inline(always)]
+    pub fn free(&mut self, handle: &mut RequestHandle) -> Result<Entry> {
+        self.table_with(*handle).free(handle)
+    }
+
+    /// See [`Batch::wait`].
+    #[inline(always)]
+    pub fn wait_for_batch(
+        &mut self,
+        handles: &mut [RequestHandle],
+        statuses: &mut [Status],
+    ) -> Option<usize> {
+        self.batch.wait(&mut self.table, handles, statuses)
+    }
+
+    #[inline(always)]
+    fn table_with(&mut self, handle: RequestHandle) -> &mut Entries {
+        if self.table.find(handle).is_none() {
+            self.batch.enter_all(&mut self.table);
+        }
+        &mut self.table
+    }
 }
 
 /// Starts a receive into the `room` bytes of `buffer`, and gives it a handle.
@@ -55,7 +81,7 @@ pub fn publish_receive(
         return publish_receive_in_table(comm, buffer, room, from, tag, out);
     }
     // SAFETY: calls are serial, and starting a receive neither calls the program nor uses a request.
-    let (batch, table) = unsafe { &mut *REQUESTS.as_ptr() };
+    let Requests { batch, table } = unsafe { &mut *REQUESTS.as_ptr() };
     *out = batch.start(table, comm, buffer, room, (from, tag))?;
     Ok(())
 }
@@ -110,7 +136,7 @@ impl Entry {
 
     #[inline(always)]
     pub fn insert(self) -> Result<RequestHandle> {
-        REQUESTS.with(|(_, table)| table.insert(self))
+        REQUESTS.with(|requests| requests.table.insert(self))
     }
 }
 

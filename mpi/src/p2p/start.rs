@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::sync::Arc;
 
 use super::quick::{Quick, out_of_line};
-use super::request::{Activity, Entry, Part, publish_receive, with_requests};
+use super::request::{Activity, Entry, Part, REQUESTS, publish_receive};
 use super::status::{Outcome, Role};
 use super::{Incoming, Mode, Outgoing, buffered};
 use crate::abi::*;
@@ -101,7 +101,7 @@ starters! {
 pub use self::{isend as irsend, send_init as rsend_init};
 
 pub fn start(handle: &mut RequestHandle) -> Result {
-    let (comm, plan) = with_requests(|requests| {
+    let (comm, plan) = REQUESTS.with(|requests| {
         let entry = requests.get(*handle)?;
         Result::Ok((entry.comm.clone(), entry.plan.clone().filter(|_| entry.activity.is_none())))
     })?;
@@ -111,7 +111,7 @@ pub fn start(handle: &mut RequestHandle) -> Result {
         None => fail!(MPI_ERR_REQUEST, "the request is not persistent, or is active already"),
     };
     let activity = begin().map_err(|failure| failure.on(&comm))?;
-    with_requests(|requests| requests.get(*handle).map(|entry| entry.activity = Some(activity)))
+    REQUESTS.with(|requests| requests.get(*handle).map(|entry| entry.activity = Some(activity)))
 }
 
 pub fn startall(count: c_int, mut handles: Array<RequestHandle>) -> Result {
