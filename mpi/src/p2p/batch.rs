@@ -6,7 +6,7 @@
 use rankwire::{RawBuffer, RawReceive, Source, Tag};
 
 use super::request::{Activity, Entries, Entry, SENT, start_receive};
-use super::status::{Outcome, Role};
+use super::status::{EMPTY, Outcome, Role, contents_of};
 use crate::abi::*;
 use crate::comm::CommRef;
 use crate::error::Result;
@@ -124,11 +124,11 @@ impl Batch {
             if let Some((place, Ok(message))) = ended.peek_mut()
                 && place.handle == *handle
             {
-                status.into_iter().for_each(|status| status.describe(message));
+                status.into_iter().for_each(|it| it.fill(contents_of(message, usize::MAX), false));
                 (place.handle, place.comm) = (renewed(*handle), None);
                 ended.next();
             } else if *handle == SENT {
-                status.into_iter().for_each(Status::describe_send);
+                status.into_iter().for_each(|it| it.fill(EMPTY, false));
             } else {
                 break;
             }

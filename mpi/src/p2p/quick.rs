@@ -1,8 +1,8 @@
 //! The commonest calls, on a predefined datatype and a named peer, with nothing built on the way.
 //! Whatever they leave, the general form takes over, errors and all.
 //!
-//! Buffers and entries are made where they are used and never moved: a processor stalls when it
-//! copies in wide pieces what it has just written in narrow ones.
+//! Buffers and entries are made where they are used, so that a quick call does not move them:
+//! a processor stalls when it copies in wide pieces what it has just written in narrow ones.
 
 use std::ffi::c_int;
 
@@ -49,52 +49,42 @@ impl Quick {
     }
 
     #[inline(always)]
-    fn with_buffer(self, action: impl FnOnce(&mut RawBuffer) -> Result) -> Result {
+    fn buffer(self) -> rankwire::Result<RawBuffer> {
         // SAFETY: the program keeps a buffer valid, and its hands off it, until the operation ends.
-        action(&mut unsafe { RawBuffer::new(self.base as _, self.bytes) }?)
+        unsafe { RawBuffer::new(self.base as _, self.bytes) }
     }
 
     #[inline(always)]
     pub fn send(self, comm: &Communicator) -> Result {
-        self.with_buffer(
-            #[inline(always)]
-            |raw| match comm.public.send_at_once(&*raw, self.peer, self.tag) {
-                true => Ok(()),
-                false => out_of_line(|| Ok(comm.public.send(&*raw, self.peer, self.tag)?)),
-            },
-        )
+        let raw = self.buffer()?;
+        match comm.public.send_at_once(&raw, self.peer, self.tag) {
+            true => Ok(()),
+            false => out_of_line(|| Ok(comm.public.send(&raw, self.peer, self.tag)?)),
+        }
     }
 
     #[inline(always)]
     pub fn recv(self, comm: &Communicator, status: Option<&mut Status>) -> Result {
-        self.with_buffer(
-            #[inline(always)]
-            |raw| match comm.public.recv(raw, self.peer, self.tag) {
-                Ok(_) if status.is_none() => Ok(()),
-                result => Outcome::of(result, Role::Receive(self.bytes)).report(status),
-            },
-        )
+        match comm.public.recv(&mut self.buffer()?, self.peer, self.tag) {
+            Ok(_) if status.is_none() => Ok(()),
+            result => Outcome::of(result, Role::Receive(self.bytes)).report(status),
+        }
     }
 
     #[inline(always)]
     pub fn isend(self, comm: CommRef, out: &mut RequestHandle) -> Result {
-        self.with_buffer(
-            #[inline(always)]
-            |raw| {
-                if comm.public.send_at_once(&*raw, self.peer, self.tag) {
-                    *out = SENT;
-                    return Ok(());
-                }
-                let request = comm.public.isend(raw.clone(), self.peer, self.tag);
-                Entry::publish(comm, Activity::send(request), out)
-            },
-        )
+        let raw = self.buffer()?;
+        if comm.public.send_at_once(&raw, self.peer, self.tag) {
+            *out = SENT;
+            return Ok(());
+        }
+        let request = comm.public.isend(raw, self.peer, self.tag);
+        Entry::publish(comm, Activity::send(request), out)
     }
 
     #[inline(always)]
     pub fn irecv(self, comm: CommRef, out: &mut RequestHandle) -> Result {
-        // SAFETY: as in `with_buffer`, whose closure would keep its captures in memory here.
-        let mut raw = unsafe { RawBuffer::new(self.base as _, self.bytes) }?;
-        publish_receive(comm, &mut raw, self.bytes, (self.peer.into(), self.tag.into()), out)
+        let pattern = (self.peer.into(), self.tag.into());
+        publish_receive(comm, &mut self.buffer()?, self.bytes, pattern, out)
     }
 }

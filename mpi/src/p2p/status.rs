@@ -48,24 +48,32 @@ impl Outcome {
     /// Fills in `status` but for its error, and gives that.
     #[inline(always)]
     pub fn report(self, status: Option<&mut Status>) -> Result {
-        let envelope =
-            |it: rankwire::Status, room| (it.source as c_int, it.tag as c_int, it.bytes.min(room));
-        let empty = (MPI_ANY_SOURCE, MPI_ANY_TAG, 0);
-        let ((source, tag, bytes), error) = match self {
-            Self::Empty => (empty, None),
+        let (contents, error) = match self {
+            Self::Empty => (EMPTY, None),
             Self::Nobody => ((MPI_PROC_NULL, MPI_ANY_TAG, 0), None),
-            Self::Received(message) => (envelope(message, usize::MAX), None),
+            Self::Received(message) => (contents_of(&message, usize::MAX), None),
             Self::Failed(error, room) => {
-                (error.status().map_or(empty, |message| envelope(message, room)), Some(error))
+                (error.status().map_or(EMPTY, |message| contents_of(&message, room)), Some(error))
             }
         };
         let cancelled = error.as_ref().is_some_and(|error| error.kind() == ErrorKind::Cancelled);
         if let Some(status) = status {
-            (status.source, status.tag, status.cancelled) = (source, tag, cancelled.into());
-            status.set_bytes(bytes);
+            status.fill(contents, cancelled);
         }
         error.filter(|_| !cancelled).map_or(Ok(()), |error| Err(error.into()))
     }
+}
+
+/// The source, tag and bytes of a status.
+type Contents = (c_int, c_int, usize);
+
+/// Those of a send, or of nothing.
+pub const EMPTY: Contents = (MPI_ANY_SOURCE, MPI_ANY_TAG, 0);
+
+/// Those of a message that went into a buffer of `room` bytes.
+#[inline(always)]
+pub fn contents_of(message: &rankwire::Status, room: usize) -> Contents {
+    (message.source as c_int, message.tag as c_int, message.bytes.min(room))
 }
 
 /// Gives the status of a null or inactive request.
@@ -77,17 +85,9 @@ pub fn report_nothing(mut status: Option<&mut Status>) -> Result {
 impl Status {
     /// Fills in all but the error.
     #[inline(always)]
-    pub fn describe(&mut self, message: &rankwire::Status) {
-        (self.source, self.tag, self.cancelled) =
-            (message.source as c_int, message.tag as c_int, 0);
-        self.set_bytes(message.bytes);
-    }
-
-    /// Fills in all but the error.
-    #[inline(always)]
-    pub fn describe_send(&mut self) {
-        (self.source, self.tag, self.cancelled) = (MPI_ANY_SOURCE, MPI_ANY_TAG, 0);
-        self.set_bytes(0);
+    pub fn fill(&mut self, (source, tag, bytes): Contents, cancelled: bool) {
+        (self.source, self.tag, self.cancelled) = (source, tag, cancelled.into());
+        self.set_bytes(bytes);
     }
 
     #[inline]
