@@ -208,6 +208,12 @@ pub(crate) trait Accelerator: Send + Sync {
     /// Whether the work before `mark` has finished. After an error it touches no memory any more.
     fn has_passed(&self, mark: &Mark) -> Result<bool>;
 
+    /// Like [`has_passed`](Self::has_passed), given a `later` mark of the same stream that has
+    /// passed without an error. That may spare asking the device.
+    fn has_passed_before(&self, mark: &Mark, _later: &Mark) -> Result<bool> {
+        self.has_passed(mark)
+    }
+
     /// Makes work queued on `stream` from now on start after `mark`, which may then be recycled.
     fn follow(&self, stream: StreamId, mark: &Mark) -> Result<()>;
 

@@ -20,6 +20,43 @@ struct Queue {
     pending: VecDeque<(Mark, Option<Token>, Result<()>)>,
 }
 
+impl Queue {
+    /// Reports the entries that have ended, in order. One with a token may be left to the next call.
+    ///
+    /// CUDA takes as long to say "passed" as to queue a copy, and a fifth of that to say "not yet".
+    /// So a long queue is asked in its middle first.
+    fn take_ended(&mut self, device: &Device, mut report: impl FnMut(Option<Token>, Result<()>)) {
+        // The entries up to one that is known to have passed.
+        let mut known = 0;
+        while let Some((mark, ..)) = self.pending.front() {
+            let half = self.pending.len() / 2;
+            if known == 0
+                && half > 1
+                && matches!(device.has_passed(&self.pending[half - 1].0), Ok(true))
+            {
+                known = half;
+            }
+            let passed = match known {
+                0 => device.has_passed(mark),
+                1 => Ok(true),
+                _ => device.has_passed_before(mark, &self.pending[known - 1].0),
+            };
+            let Some((mark, token, queued)) =
+                self.pending.pop_front_if(|_| !matches!(passed, Ok(false)))
+            else {
+                return;
+            };
+            known = known.saturating_sub(1);
+            device.recycle(mark);
+            report(token, queued.and(passed.map(drop)));
+            // The last copy has likely just begun, and a question would hold up this report.
+            if self.pending.len() == 1 && self.pending[0].1.is_some() {
+                return;
+            }
+        }
+    }
+}
+
 pub(super) struct Lanes {
     pub device: Device,
     queues: Vec<Queue>,
@@ -91,19 +128,10 @@ impl Lanes {
         ended.append(&mut self.stillborn);
         // The device lane comes last: if a copy above rested on it, its verdict is in by then.
         for queue in &mut self.queues {
-            while let Some((mark, ..)) = queue.pending.front() {
-                let passed = self.device.has_passed(mark);
-                let Some((mark, token, queued)) =
-                    queue.pending.pop_front_if(|_| !matches!(passed, Ok(false)))
-                else {
-                    break;
-                };
-                self.device.recycle(mark);
-                match (token, queued.and(passed.map(drop))) {
-                    (Some(token), outcome) => ended.push((token, outcome)),
-                    (None, outcome) => self.fault = self.fault.take().or(outcome.err()),
-                }
-            }
+            queue.take_ended(&self.device, |token, outcome| match token {
+                Some(token) => ended.push((token, outcome)),
+                None => self.fault = self.fault.take().or(outcome.err()),
+            });
         }
         if let Some(fault) = &self.fault {
             ended[first..].iter_mut().for_each(|(_, outcome)| *outcome = Err(fault.clone()));

@@ -7,6 +7,7 @@
 mod copies;
 mod cuda_only;
 mod emulated_only;
+mod lanes;
 mod memory;
 mod rig;
 mod sharing;
@@ -50,6 +51,7 @@ macro_rules! contract {
                     urgent_work_keeps_its_order_while_streams_park_and_go,
                     first_uses_do_not_wait_for_a_parked_stream,
                 },
+                lanes::{only_the_copies_that_have_run_are_reported},
                 copies::{
                     every_length_goes_between_all_placements,
                     layouts_go_to_and_from_the_host,
@@ -84,6 +86,7 @@ contract! {
         the_chosen_copy_fails_and_later_ones_work,
         locating_does_not_load_a_driver,
     },
+    lanes::{a_failed_copy_is_reported_alone},
 }
 
 contract! {
@@ -94,4 +97,5 @@ contract! {
         a_foreign_context_is_used_and_left_as_it_was,
         a_failed_device_reports_through_its_marks,
     },
+    lanes::{no_copy_after_a_fault_is_reported_well},
 }

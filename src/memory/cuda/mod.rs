@@ -165,6 +165,11 @@ impl Accelerator for Cuda {
         self.signals.has_passed(self.context, mark)
     }
 
+    fn has_passed_before(&self, mark: &Mark, later: &Mark) -> Result<bool> {
+        // An error stays with its context, so the later mark would have shown it.
+        Ok(self.signals.share_a_context(mark, later) || self.has_passed(mark)?)
+    }
+
     fn follow(&self, stream: StreamId, mark: &Mark) -> Result<()> {
         self.signals.follow(&self.lanes.enter(stream)?, mark)
     }

@@ -128,6 +128,12 @@ impl Signals {
         answer
     }
 
+    pub fn share_a_context(&self, one: &Mark, other: &Mark) -> bool {
+        let state = lock(&self.0);
+        let site = |mark: &Mark| state.marks.get(mark.0 as usize).map(|point| point.site);
+        site(one).is_some() && site(one) == site(other)
+    }
+
     pub fn follow(&self, lane: &Lane<'_>, mark: &Mark) -> Result<()> {
         let event = lock(&self.0).marks.get(mark.0 as usize).ok_or_else(unknown)?.event;
         // SAFETY: events are never destroyed, and the wait is for the record made before this call.
