@@ -155,14 +155,15 @@ impl State {
         let device =
             site.filter(|site| !site.host).map(|site| self.attach(&site.device)).transpose()?;
         let operand = Operand { region: Region { base, len, layout, device }, ready };
+        // An accept and its first grants leave together, as do the device payloads that a send finds
+        // copied.
+        if device.is_some() || matches!(action, Action::Recv(_)) {
+            self.proto.net.cork(true);
+        }
         let id = match action {
             Action::Send(envelope) => self.proto.send(envelope, operand, false),
             Action::SyncSend(envelope) => self.proto.send(envelope, operand, true),
-            Action::Recv(pattern) => {
-                // An accept and its first grants leave together.
-                self.proto.net.cork(true);
-                self.proto.recv(pattern, operand)
-            }
+            Action::Recv(pattern) => self.proto.recv(pattern, operand),
             Action::RecvClaimed(id) => {
                 self.proto.recv_claimed(id, operand);
                 Ok(id)

@@ -24,6 +24,10 @@ pub(super) struct Terms {
     pub loan: Option<Loan>,
 }
 
+/// A burst of small device sends makes a pass once in this many, so that the receiver can copy the
+/// first ones in while the sender copies the later ones out.
+const BACKLOG: usize = if cfg!(test) { 3 } else { 16 };
+
 pub(super) const WITHDRAWN: &str = "it withdrew the send";
 
 pub(super) fn cancelled() -> Error {
@@ -44,8 +48,9 @@ impl<N: Transport, M: Memory> Proto<N, M> {
         let limit =
             if region.device.is_some() { link.device_cost_limit } else { link.eager_cost_limit };
         let small = ready && !synchronous && cost <= limit;
-        if small && cost > self.link(peer).credit {
-            // Credit may be waiting to be read.
+        let backlog = link.outbox.len() % BACKLOG == BACKLOG - 1;
+        // Credit may be waiting to be read, or copied payloads to leave.
+        if small && (cost > link.credit || backlog) {
             self.progress();
         }
         let id = self.requests.next_id()?;
