@@ -51,10 +51,6 @@ fn default_chunk(path: Path, device_ends: usize, rails: u64, len: u64, alone: bo
         (Path::OfiDirect | Path::OfiPipeline, _) => (64 * KIB, 2 * MIB, (len / 8).max(MIB)),
         (_, 0) => (8 * KIB, 512 * KIB, 256 * KIB),
         (_, 1) => (64 * KIB, 512 * KIB, 512 * KIB),
-        // At this length three parts beat four, and equal or beat two.
-        _ if alone && (768 * KIB..=MIB).contains(&len) => {
-            return len.div_ceil(3).next_multiple_of(4 * KIB);
-        }
         _ => (256 * KIB, 8 * MIB, 4 * MIB),
     };
     balanced(len, grain, most).max(if alone { 0 } else { among_others.min(most) })
