@@ -50,7 +50,7 @@ impl Queue {
             device.recycle(mark);
             report(token, queued.and(passed.map(drop)));
             // The last copy has likely just begun, and a question would hold up this report.
-            if self.pending.len() == 1 && self.pending[0].1.is_some() {
+            if token.is_some() && self.pending.len() == 1 && self.pending[0].1.is_some() {
                 return;
             }
         }

@@ -48,7 +48,7 @@ impl<N: Transport, M: Memory> Proto<N, M> {
         let limit =
             if region.device.is_some() { link.device_cost_limit } else { link.eager_cost_limit };
         let small = ready && !synchronous && cost <= limit;
-        let backlog = link.outbox.len() % BACKLOG == BACKLOG - 1;
+        let backlog = region.device.is_some() && link.outbox.len() % BACKLOG == BACKLOG - 1;
         // Credit may be waiting to be read, or copied payloads to leave.
         if small && (cost > link.credit || backlog) {
             self.progress();

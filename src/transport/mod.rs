@@ -31,8 +31,8 @@ pub(crate) const MAX_FRAME: usize = (32 << 10) + 128;
 /// A range of this process's address space.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Span {
-    pub address: u64,
-    pub len: u64,
+    pub(crate) address: u64,
+    pub(crate) len: u64,
 }
 
 /// Names a chunk between one sender and one receiver, in a space that frames do not share.

@@ -30,7 +30,7 @@ impl Copies {
             let [to, from] = [self.zeros, self.ones].map(|it| End::device(part(it, at, 1).address));
             // SAFETY: both bytes are allocated until the process ends.
             let queued = unsafe { self.lanes.copy(Lane::OnDevice, to, from, 1) };
-            self.lanes.report(Lane::OnDevice, at, queued, false);
+            self.lanes.report(Lane::OnDevice, at, queued, true);
         }
     }
 
@@ -52,6 +52,7 @@ pub fn only_the_copies_that_have_run_are_reported(rig: &Rig) {
     for run in [0, 1, 18, 19, 20, 21, 30, COPIES - 1] {
         let mut copies = Copies::new(rig);
         copies.queue(0..run);
+        // Nothing needs the lane to run until this gate opens.
         let gate = device.park(parked).unwrap();
         device.follow(copies.lanes.stream(Lane::OnDevice), &device.mark(parked).unwrap()).unwrap();
         copies.queue(run..COPIES);
@@ -72,6 +73,28 @@ pub fn a_failed_copy_is_reported_alone(rig: &Rig) {
     let (mut copies, failed) = (Copies::new(rig), rig.role.parse::<u64>().unwrap());
     copies.queue(0..COPIES);
     assert_eq!(copies.reports(COPIES), Vec::from_iter((0..COPIES).map(|at| (at, at != failed))));
+}
+
+pub fn a_copy_that_rests_on_a_failed_one_fails(rig: &Rig) {
+    if rig.role.is_empty() {
+        return rig.again("faulty", "copy:4");
+    }
+    let (mut copies, host) = (Copies::new(rig), rig.alloc(Placement::Pinned, 1));
+    copies.queue(0..1);
+    let Copies { mut lanes, ones, zeros } = copies;
+    let (packed, mut ended) = (End::device(zeros.address), Vec::new());
+    // SAFETY: all three bytes are allocated until the process ends.
+    unsafe {
+        lanes.copy(Lane::OnDevice, packed, End::device(ones.address), 1).unwrap();
+        lanes.order(Lane::ToHost, Lane::OnDevice).unwrap();
+        lanes.copy(Lane::ToHost, End::host(host.address), packed, 1).unwrap();
+    }
+    lanes.report(Lane::ToHost, 1, Ok(()), false);
+    sleep(A_WHILE);
+    while ended.len() < 2 {
+        lanes.poll(&mut ended);
+    }
+    assert!(ended.iter().any(|(token, outcome)| *token == 1 && outcome.is_err()), "{ended:?}");
 }
 
 pub fn no_copy_after_a_fault_is_reported_well(rig: &Rig) {

@@ -86,7 +86,7 @@ contract! {
         the_chosen_copy_fails_and_later_ones_work,
         locating_does_not_load_a_driver,
     },
-    lanes::{a_failed_copy_is_reported_alone},
+    lanes::{a_failed_copy_is_reported_alone, a_copy_that_rests_on_a_failed_one_fails},
 }
 
 contract! {
