@@ -46,12 +46,13 @@ PEER_SIZES = {
 }
 
 
-def run(*command: object, settings: str = "") -> str:
+def run(*command: object, settings: str = "", with_stderr: bool = False) -> str:
     """Runs a command with `settings` (NAME=VALUE words), and logs it. If it fails, gives no output."""
     words = ["env", *settings.split(), "timeout", "40", *map(str, command)]
     done = subprocess.run(words, capture_output=True, text=True, check=False)
     print("$", settings, *command, f"\n{done.stdout}{done.stderr}", file=sys.stderr, flush=True)
-    return done.stdout if done.returncode == 0 else ""
+    output = done.stdout + done.stderr if with_stderr else done.stdout
+    return output if done.returncode == 0 else ""
 
 
 @functools.cache
@@ -127,20 +128,13 @@ def ours(
 
 @functools.cache
 def p2p_on_rankwire(memory: str) -> dict[int, list[str]]:
-    """The program that measures Open MPI, on rankwire's MPI library."""
-    return table(
-        run(
-            HERE / "rankwire",
-            "run",
-            "--mpi",
-            "-n",
-            2,
-            HERE / "p2p",
-            "rankwire",
-            memory,
-            *PEER_SIZES[memory, "ucx"],
-        )
-    )
+    """The program that measures Open MPI, on rankwire's MPI library, which must take the fast paths."""
+    command = [HERE / "rankwire", "run", "--mpi", "-n", 2, HERE / "p2p", "rankwire", memory]
+    output = run(*command, *PEER_SIZES[memory, "ucx"], settings="RANKWIRE_STATS=on", with_stderr=True)
+    paths = set(re.findall(r"rank \d: ([\w-]+)(?: +\d+){4}$", output, re.M))
+    if paths != {"shm-eager", "cuda-ipc" if memory == "DD" else "shm-pipeline"}:
+        raise LookupError(f"it took {sorted(paths)}")
+    return table(output)
 
 
 def through_mpi(test: str, memory: str, size: int) -> float:

@@ -72,6 +72,33 @@ fn messages_with_datatypes() {
 }
 
 #[test]
+fn device_pointers_take_the_fast_paths() {
+    for (len, path) in [(2, "shm-eager"), (1 << 18, "cuda-ipc")] {
+        let job = Job::new(2).env("RANKWIRE_STATS", "on").launch(|| {
+            let (mut rank, stream) = (0, Device::emulated(0).unwrap().stream().unwrap());
+            mpi!(MPI_Init(null_mut(), Address(0)));
+            mpi!(MPI_Comm_rank(WORLD, &mut rank));
+            let buffer = upload(&stream, (0..len).map(|i| i + rank));
+            if rank == 0 {
+                mpi!(MPI_Send(at(&buffer), len, MPI_INT, 1, 0, WORLD));
+            } else {
+                mpi!(MPI_Recv(at(&buffer), len, MPI_INT, 0, 0, WORLD, null_mut()));
+            }
+            holds(&buffer, 0..len);
+            mpi!(MPI_Finalize());
+        });
+        job.inspect(|outcome| {
+            // The last column is the bytes received. The library's own messages are eager.
+            let stats = outcome.stderr(1);
+            let row = stats.lines().find(|line| line.contains(path));
+            let received = row.and_then(|row| row.split_whitespace().last()?.parse().ok());
+            assert!(received >= Some(4 * len), "{stats}");
+            assert_eq!(stats.contains("cuda-ipc"), path == "cuda-ipc", "{stats}");
+        });
+    }
+}
+
+#[test]
 fn collectives() {
     on_each_rank(|rank, stream, len| {
         let one = upload(stream, (0..len).map(|i| i + rank));
