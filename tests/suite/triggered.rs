@@ -29,7 +29,7 @@ fn both_ways(r: &Rank, [out, into]: [&mut Buf; 2], parts: usize) -> [Triggered<R
 
 /// Lengths whose parts travel in the words, eagerly, and by rendezvous. The last is likely to lie where
 /// the one before it did, which the peer has mapped.
-const LENS: [usize; 5] = [8, 4 * 64, 4 * 1001, MIB, 4 * MIB];
+const LENS: [usize; 7] = [8, 4 * 4, 4 * 12, 4 * 64, 4 * 1001, MIB, 4 * MIB];
 
 /// Each round sends what the last one received, plus one.
 fn queue_round(r: &Rank, channels: &mut [Triggered<RawBuffer>; 2], out: &mut Buf, into: &Buf) {

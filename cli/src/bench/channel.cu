@@ -2,20 +2,22 @@
 #include "rankwire.cuh"
 
 // `rankwire bench channel --start kernel`. In each round, it sends every received word plus one. Each part
-// has `words`, and belongs to one block.
+// has `words`, and belongs to one block, in which one warp serves the sender and another the receiver.
 extern "C" __global__ void rounds(rankwire_channel sender, rankwire_channel receiver, unsigned long long *out,
                                   const volatile unsigned long long *in, unsigned long long parts,
                                   unsigned long long words, unsigned long long rounds) {
+    const bool serves = threadIdx.x == 0 || threadIdx.x == warpSize;
+    const rankwire_channel channel = threadIdx.x == 0 ? sender : receiver;
     for (unsigned round = 0; round < rounds; round++) {
         for (unsigned part = blockIdx.x; part < parts; part += gridDim.x) {
             for (unsigned long long i = threadIdx.x; i < words; i += blockDim.x)
                 out[part * words + i] = in[part * words + i] + 1;
             __syncthreads();
-            if (threadIdx.x == 0) rankwire_ready(receiver, part), rankwire_ready(sender, part);
+            if (serves) rankwire_ready(channel, part);
         }
         int error = 0;
-        for (unsigned part = blockIdx.x; threadIdx.x == 0 && part < parts; part += gridDim.x)
-            error |= rankwire_wait(sender, part) | rankwire_wait(receiver, part);
+        for (unsigned part = blockIdx.x; serves && part < parts; part += gridDim.x)
+            error |= rankwire_wait(channel, part);
         if (__syncthreads_or(error)) return;
     }
 }

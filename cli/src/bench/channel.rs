@@ -159,9 +159,8 @@ impl<'a> Rounds<'a> {
                 Ok(ends.iter().try_for_each(Triggered::status)?)
             }
             Ends::Host([sender, receiver]) => (0..self.batch).try_for_each(|_| {
-                let receiving = receiver.start();
                 let sending = self.pair.leads().then(|| sender.start());
-                self.last = Some(receiving.wait().result?);
+                self.last = Some(receiver.start().wait().result?);
                 Ok(sending.unwrap_or_else(|| sender.start()).wait().result.map(drop)?)
             }),
         }
