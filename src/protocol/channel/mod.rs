@@ -222,6 +222,16 @@ impl<N: Fabric, M: Memory> Protocol<N, M> {
         let (envelope, operand) =
             (key.envelope(message), Operand { region: region.clone(), ready });
         let peer_closed = self.channels.news.get(&key).and_then(|news| news.peer_closed.clone());
+        if key.sending
+            && operand.region.len < OFFERED_AHEAD_FROM
+            && peer_closed.is_none()
+            && let Some(from) = operand.region.host_span()
+            && let Some(path) = self.fast_send(envelope, from)
+            && let Some(channel) = self.channels.open.get_mut(&key)
+        {
+            channel.path = path;
+            return channel.parts.message_ended(message);
+        }
         let request =
             match peer_closed.filter(|_| key.sending || self.unexpected.peek(envelope).is_none()) {
                 Some(error) => Err(error),
@@ -280,12 +290,10 @@ impl<N: Fabric, M: Memory> Protocol<N, M> {
         {
             return self.fail_channel(key, error);
         }
-        while let Some(channel) =
-            self.channels.open.get_mut(&key).filter(|it| !it.parts.due.is_empty())
+        while let Some(message) =
+            self.channels.open.get_mut(&key).and_then(|it| it.parts.due.pop_front())
         {
-            let mut due = std::mem::take(&mut channel.parts.due);
-            due.drain(..).for_each(|message| self.launch(key, message, true));
-            self.channels.open.entry(key).and_modify(|it| it.parts.due = due);
+            self.launch(key, message, true);
         }
         let Some(channel) = self.channels.open.get_mut(&key) else { return };
         self.news += 1;

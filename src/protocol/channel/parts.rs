@@ -3,6 +3,7 @@
 //! Each side cuts its buffer into equal *parts*. A *message* carries one of the sender's parts, so at
 //! the receiver it may fill several parts, or some of one.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 
 #[derive(Clone, Default)]
@@ -21,7 +22,7 @@ pub(super) struct Parts {
     /// How many parts have a transfer that has not ended.
     pub busy: usize,
     /// The messages that may go now.
-    pub due: Vec<usize>,
+    pub due: VecDeque<usize>,
 }
 
 /// Those of `others` equal shares of a whole that meet share `index` of `own`.
@@ -31,7 +32,12 @@ fn meeting(index: usize, own: usize, others: usize) -> Range<usize> {
 
 impl Parts {
     pub fn new(count: usize) -> Self {
-        Self { parts: vec![Part::default(); count], ready: Vec::new(), busy: 0, due: Vec::new() }
+        Self {
+            parts: vec![Part::default(); count],
+            ready: Vec::new(),
+            busy: 0,
+            due: VecDeque::new(),
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -67,7 +73,7 @@ impl Parts {
             self.ready[message] += 1;
             if self.ready[message] as usize == meeting(message, messages, parts).len() {
                 self.ready[message] = 0;
-                self.due.push(message);
+                self.due.push_back(message);
             }
         }
     }
@@ -104,7 +110,7 @@ mod tests {
             while !marks.is_empty() || !parts.due.is_empty() {
                 match random.choice(0..parts.due.len()).filter(|_| random.bool()) {
                     Some(at) => {
-                        let message = parts.due.swap_remove(at);
+                        let message = parts.due.remove(at).unwrap();
                         moved[message] += 1;
                         parts.message_ended(message);
                     }
