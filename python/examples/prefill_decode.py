@@ -55,7 +55,7 @@ def main() -> None:
     arguments = gpt2.options(__doc__).parse_args()
     # Decoders are forked from a process that has imported the libraries already, so they start quickly.
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["__main__"])
+    processes.set_forkserver_preload(["transformers.models.gpt2.modeling_gpt2"])
     model, agent = gpt2.Model(arguments.model, arguments.device), rankwire.Agent("prefill")
     prompt, cache = model.encode(arguments.prompt), paged_cache(model)
     output = model.network(torch.tensor([prompt], device=model.device))
