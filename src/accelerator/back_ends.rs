@@ -3,7 +3,7 @@
 use super::Located;
 #[cfg(feature = "cudarc-0-19")]
 pub(crate) use super::cuda::from_cudarc;
-pub(crate) use super::cuda::{identities as cuda_identities, open as open_cuda};
+pub(crate) use super::cuda::{identities as cuda_identities, open as open_cuda, warm_up};
 pub(crate) use super::emulated::open as open_emulated;
 use crate::Result;
 use crate::types::Span;

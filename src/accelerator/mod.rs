@@ -183,6 +183,9 @@ impl End<'_> {
 /// The most copies in one [`Accelerator::copy_many`].
 pub(crate) const MAX_BURST: usize = 64;
 
+/// The fewest that are worth one call for all, which costs the host about as much as two copies do.
+pub(crate) const SHARED_CALL_FROM: usize = 3;
+
 /// A copy of `len > 0` contiguous bytes, and at most [`ShortCopy::LONGEST`].
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
@@ -193,7 +196,7 @@ pub(crate) struct ShortCopy {
 }
 
 impl ShortCopy {
-    pub const LONGEST: u64 = 64 << 10;
+    pub const LONGEST: u64 = 1 << 20;
 }
 
 /// Does an [`Accelerator::copy_many`] one copy at a time.
@@ -313,7 +316,8 @@ pub(crate) trait Accelerator: Send + Sync {
     unsafe fn copy(&self, stream: StreamId, to: End<'_>, from: End<'_>, len: u64) -> Result<()>;
 
     /// Queues from one to [`MAX_BURST`] copies, which may run in any order. `hosts` says whether their
-    /// destinations, and whether their sources, are host memory.
+    /// destinations, and whether their sources, are host memory. Unless `on_cores`, it avoids the
+    /// device's cores where it can.
     ///
     /// # Safety
     /// As for [`copy`](Self::copy), and host memory is pinned.
@@ -322,6 +326,7 @@ pub(crate) trait Accelerator: Send + Sync {
         stream: StreamId,
         hosts: [bool; 2],
         copies: &[ShortCopy],
+        _on_cores: bool,
     ) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { copy_each(self, stream, hosts, copies) }

@@ -85,7 +85,7 @@ impl Engine {
 impl State {
     /// Whether something can advance with no further call on any rank.
     pub(super) fn is_moving(&self) -> bool {
-        self.protocol.is_busy() || self.streams.is_waiting()
+        self.protocol.is_busy() || self.waits_for_streams()
     }
 
     /// Whether the background thread should drive when no caller does.

@@ -48,6 +48,8 @@ impl BufferDesc {
 pub(crate) enum Action {
     Send(Envelope),
     SyncSend(Envelope),
+    /// A send whose buffer will probably prove ready in the next pass.
+    HeldSend(Envelope),
     Recv(Envelope),
     RecvClaimed(RequestId),
     Access(Box<Access>),

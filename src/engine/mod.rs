@@ -16,6 +16,7 @@ mod node;
 mod post;
 mod rounds;
 mod router;
+mod shared_query;
 mod shutdown;
 mod start;
 mod streams;
@@ -42,6 +43,7 @@ pub(crate) use self::agent::fuzz_address;
 pub(crate) use self::buffer::{Action, BufferDesc, CollectiveDesc, Combine, Entry, MemoryLocation};
 pub(crate) use self::node::Neighbourhood;
 use self::router::Router;
+use self::shared_query::SharedQuery;
 use self::start::Started;
 use self::streams::Streams;
 pub(crate) use self::triggers::TriggerMemory;
@@ -107,6 +109,7 @@ pub(crate) struct State {
     staging: [Span; 2],
     settings: Arc<Settings>,
     streams: Streams,
+    unasked: SharedQuery,
     triggers: Vec<Trigger>,
     failed_triggers: Vec<FailedTrigger>,
     hooks: FxHashMap<RequestId, Hook>,
@@ -153,7 +156,12 @@ impl Engine {
             Some(directory) => directory,
             None => boot::join(settings.as_ref().map_err(Error::clone)?.startup_timeout)?,
         };
-        Self::launch(start::start(settings, directory)?, None, supervised)
+        let started = start::start(settings, directory)?;
+        // No kernel can be waiting for a job that has only just formed, and later one may be.
+        if supervised {
+            crate::accelerator::back_ends::warm_up();
+        }
+        Self::launch(started, None, supervised)
     }
 
     fn launch(
@@ -168,6 +176,7 @@ impl Engine {
             staging,
             settings,
             streams: Streams::default(),
+            unasked: SharedQuery::default(),
             triggers: Vec::new(),
             failed_triggers: Vec::new(),
             hooks: FxHashMap::default(),
@@ -345,9 +354,10 @@ impl State {
             return false;
         }
         self.protocol.net.cork(true);
-        let on_device = self.streams.is_waiting() || !self.triggers.is_empty();
-        let moved =
-            (on_device && self.poll_readiness() | self.poll_triggers()) | self.protocol.progress();
+        let on_device = self.waits_for_streams() || !self.triggers.is_empty();
+        let moved = (on_device && self.poll_readiness() | self.poll_triggers())
+            | self.protocol.progress()
+            | (on_device && self.ask_streams());
         self.protocol.net.cork(false);
         if on_device {
             self.answer_triggers();

@@ -1,7 +1,7 @@
 //! Turns a caller's buffer into a request.
 
 use super::streams::Waiter;
-use super::{Action, BufferDesc, Engine, Guard, State};
+use super::{Action, BufferDesc, Engine, Guard, State, shared_query};
 use crate::accelerator::Device;
 use crate::memory::buffers::Buffers;
 use crate::memory::readiness::{Queue, Turn};
@@ -92,16 +92,32 @@ impl Engine {
         // A call on a stream can block while that stream is full, so it is made without the lock.
         let queue = storage.queue();
         queue.iter().try_for_each(Queue::check_not_capturing)?;
-        let event = queue.as_ref().map_or(Ok(None), Queue::unless_idle);
+        let len = storage.len;
+        let shares = len <= shared_query::LONGEST
+            && queue.is_some()
+            && match action {
+                Action::Send(_) => self.lock().protocol.is_amid_burst(true),
+                Action::Recv(_) => self.lock().protocol.is_amid_burst(false),
+                _ => false,
+            };
+        let event = queue.as_ref().map_or(Ok(None), |queue| match shares {
+            true => queue.device.record_event(queue.stream).map(Some),
+            false => queue.unless_idle(),
+        });
         let mut guard = self.lock();
         let fault = event.as_ref().err().cloned().or_else(|| guard.streams.poison(queue.as_ref()?));
-        let event = event.unwrap_or_default();
+        let (event, shares) = (event.unwrap_or_default(), shares && fault.is_none());
+        let action = match action {
+            Action::Send(envelope) if shares => Action::HeldSend(envelope),
+            other => other,
+        };
         // SAFETY: the caller's promise.
         let id = unsafe { guard.post(action, storage, event.is_none() && fault.is_none()) };
         if let (Ok(id), Some(fault)) = (&id, fault) {
             guard.protocol.buffer_ready(*id, Err(fault));
         }
         match (&id, queue.zip(event)) {
+            (Ok(id), Some((queue, event))) if shares => guard.ask_later(*id, len, queue, event),
             (Ok(id), Some((queue, event))) => {
                 guard.streams.wait_for(&queue, event, Turn::draw(), Waiter::One(*id))
             }
@@ -139,6 +155,7 @@ impl State {
         }
         let id = match action {
             Action::Send(envelope) => self.protocol.send(envelope, operand, false),
+            Action::HeldSend(envelope) => self.protocol.send_held(envelope, operand.region),
             Action::SyncSend(envelope) => self.protocol.send(envelope, operand, true),
             Action::Recv(pattern) => self.protocol.recv(pattern, operand),
             Action::RecvClaimed(id) => {

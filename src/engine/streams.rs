@@ -45,9 +45,8 @@ pub(super) struct Streams {
 }
 
 impl Streams {
-    #[inline]
-    pub fn is_waiting(&self) -> bool {
-        !self.readiness.is_empty()
+    pub fn is_poisoned(&self) -> bool {
+        !self.poisoned.is_empty()
     }
 
     pub fn wait_for(&mut self, queue: &Queue, event: Event, turn: Turn, waiter: Waiter) {
@@ -85,6 +84,8 @@ impl Engine {
         {
             let mut guard = self.lock();
             guard.check_open()?;
+            // A failure of this batch must not reach the requests before it.
+            guard.ask_streams();
             guard.streams.watchdog.get_or_insert_with(Watchdog::start);
             queues.iter().try_for_each(|queue| guard.attach(&queue.device).map(drop))?;
         }
@@ -141,6 +142,12 @@ impl Engine {
 }
 
 impl State {
+    /// Whether a request waits to hear of its stream.
+    #[inline]
+    pub(super) fn waits_for_streams(&self) -> bool {
+        !self.streams.readiness.is_empty() || !self.unasked.is_empty()
+    }
+
     pub(super) fn poll_readiness(&mut self) -> bool {
         let mut moved = false;
         while let Some((queue, (waiter, since), outcome)) = self.streams.readiness.pop() {
@@ -162,7 +169,7 @@ impl State {
             moved = true;
         }
         // `take_stream_fault` may wait for these events alone, whose requests have ended already.
-        self.protocol.news += u64::from(moved && !self.streams.poisoned.is_empty());
+        self.protocol.news += u64::from(moved && self.streams.is_poisoned());
         moved
     }
 
@@ -218,7 +225,7 @@ impl State {
     /// Once no batch is open, gives the first failure of any, and lets their streams be used again.
     pub fn take_stream_fault(&mut self) -> Option<Result<()>> {
         // A request still behind a failed batch must hear of the failure.
-        let behind = !self.streams.poisoned.is_empty() && self.streams.is_waiting();
+        let behind = self.streams.is_poisoned() && self.waits_for_streams();
         if self.streams.open_batches > 0 || behind && !self.stopped {
             return None;
         }

@@ -306,7 +306,7 @@ impl Guard<'_> {
             return self.unlocked(|| thread::sleep(nap));
         }
         descriptors.clear();
-        let on_device = self.streams.is_waiting()
+        let on_device = self.waits_for_streams()
             || !self.triggers.is_empty()
             || self.protocol.memory.is_copying();
         let timeout = match self.protocol.net.prepare_rest(descriptors) {

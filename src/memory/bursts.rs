@@ -1,27 +1,45 @@
-//! Gathers short copies that would wait for each other anyway, so that they share one launch and one
-//! event. A copy that finds its stream nearly idle is not held back.
+//! Gathers the short copies that begin together, or that would wait for each other anyway, so that they
+//! share one launch and one event.
+
+use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
 use super::copy_streams::{CopyStreams, Direction};
 use crate::Result;
-use crate::accelerator::{MAX_BURST, ShortCopy};
+use crate::accelerator::{MAX_BURST, SHARED_CALL_FROM, ShortCopy};
 use crate::types::Token;
 
 /// While a stream has this many entries, the device has work for as long as the host needs to add one.
 const BUSY: usize = 2;
 
+/// A longer copy to or from the host takes the bus for longer than its call takes the host.
+const LONGEST_WITH_HOST: u64 = 64 << 10;
+
+/// A burst to or from the host ends at this length, so that its first messages need not wait long.
+const BYTES_WITH_HOST: u64 = 1 << 20;
+
 /// One device's gathered copies.
 #[derive(Default)]
 pub(super) struct Bursts {
     /// By direction.
-    gathered: [(Vec<ShortCopy>, Vec<Token>); 3],
+    gathered: [Gathered; 3],
     /// The other copies of each launched burst, by the token of its last.
     riders: FxHashMap<Token, Vec<Token>>,
 }
 
+#[derive(Default)]
+struct Gathered {
+    copies: Vec<ShortCopy>,
+    tokens: Vec<Token>,
+    bytes: u64,
+    /// Whether a copy has come since the last flush.
+    grown: bool,
+    contention: Contention,
+}
+
 impl Bursts {
-    /// Takes `copy` into the next burst, unless it is better queued at once.
+    /// Takes `copy` into the next burst, unless it is too long.
     ///
     /// # Safety
     /// Its ends are as [`Accelerator::copy_many`](crate::accelerator::Accelerator::copy_many) requires,
@@ -33,45 +51,138 @@ impl Bursts {
         copy: ShortCopy,
         token: Token,
     ) -> bool {
-        let (copies, tokens) = &mut self.gathered[direction as usize];
-        if copies.is_empty() && streams.pending(direction) < BUSY {
+        let (longest, most) = match direction {
+            Direction::OnDevice => (ShortCopy::LONGEST, u64::MAX),
+            _ => (LONGEST_WITH_HOST, BYTES_WITH_HOST),
+        };
+        if !(1..=longest).contains(&copy.len) {
             return false;
         }
+        let Gathered { copies, tokens, bytes, grown, .. } = &mut self.gathered[direction as usize];
+        *grown = true;
         copies.push(copy);
         tokens.push(token);
-        if copies.len() == MAX_BURST {
+        *bytes += copy.len;
+        if copies.len() == MAX_BURST || *bytes >= most {
             self.launch(streams, direction);
         }
         true
     }
 
+    /// See [`Memory::flush`](super::Memory::flush). A burst also waits while its stream is busy.
+    pub fn flush(&mut self, streams: &mut CopyStreams, more: bool) {
+        for direction in Direction::ALL {
+            let grown = std::mem::take(&mut self.gathered[direction as usize].grown);
+            if !(more && grown) && streams.pending(direction) < BUSY {
+                self.launch(streams, direction);
+            }
+        }
+    }
+
     /// Queues what has been gathered for `direction`.
     pub fn launch(&mut self, streams: &mut CopyStreams, direction: Direction) {
-        let (copies, tokens) = &mut self.gathered[direction as usize];
+        let Gathered { copies, tokens, bytes, contention, .. } =
+            &mut self.gathered[direction as usize];
         let Some(last) = tokens.pop() else { return };
         let hosts =
             [matches!(direction, Direction::ToHost), matches!(direction, Direction::FromHost)];
+        let (device, stream) = (&streams.device, streams.stream(direction));
+        // Any copy between device buffers runs on the device's cores.
+        let on_cores = hosts == [false; 2]
+            || copies.len() >= SHARED_CALL_FROM && contention.try_cores(last, Instant::now());
         // SAFETY: the promise made to `gather`.
-        let queued = unsafe { streams.device.copy_many(streams.stream(direction), hosts, copies) };
+        let queued = unsafe { device.copy_many(stream, hosts, copies, on_cores) };
         copies.clear();
+        *bytes = 0;
         streams.report(direction, last, queued, true);
-        self.riders.insert(last, std::mem::take(tokens));
+        if !tokens.is_empty() {
+            self.riders.insert(last, std::mem::take(tokens));
+        }
     }
 
-    /// Like [`CopyStreams::poll`]. It also launches the bursts whose streams are running dry.
+    /// Like [`CopyStreams::poll`].
     pub fn poll(&mut self, streams: &mut CopyStreams, ended: &mut Vec<(Token, Result<()>)>) {
-        let first = ended.len();
+        let watching = self.gathered.iter().any(|it| it.contention.watched.is_some());
+        let (first, asked) = (ended.len(), watching.then(Instant::now));
         streams.poll(ended);
+        if let Some(asked) = asked {
+            for (gathered, direction) in self.gathered.iter_mut().zip(Direction::ALL) {
+                // Copies to the host lose little without the cores, so they give way first.
+                let patient = !matches!(direction, Direction::ToHost);
+                gathered.contention.review(asked, ended[first..].iter().map(|it| it.0), patient);
+            }
+        }
         if !self.riders.is_empty() {
             for (token, outcome) in ended.split_off(first) {
                 let all = self.riders.remove(&token).into_iter().flatten().chain([token]);
                 ended.extend(all.map(|token| (token, outcome.clone())));
             }
         }
-        for direction in Direction::ALL {
-            if streams.pending(direction) < BUSY {
-                self.launch(streams, direction);
+    }
+}
+
+/// Notices that bursts wait for the device's cores, which another process or the program's kernels
+/// have. The copy engines are then sooner.
+#[derive(Default)]
+struct Contention {
+    /// A burst that has not ended, and when it was launched.
+    watched: Option<(Token, Instant)>,
+    last_late: Option<Instant>,
+    paused_until: Option<Instant>,
+}
+
+impl Contention {
+    /// Less than a GPU takes to switch between processes, and more than any burst takes by itself.
+    const LATE: Duration = Duration::from_micros(120);
+
+    /// One late burst may have won the device for this process. A second within this time has not.
+    const REPEATED: Duration = Duration::from_millis(5);
+
+    const PAUSE: Duration = Duration::from_millis(100);
+
+    /// Whether the burst `token` should use the cores.
+    fn try_cores(&mut self, token: Token, now: Instant) -> bool {
+        if self.paused_until.is_some_and(|until| now < until) {
+            return false;
+        }
+        self.watched.get_or_insert((token, now));
+        true
+    }
+
+    /// Takes the copies that had `ended` when the device was `asked`. Unless `patient`, one late
+    /// burst is enough for a pause.
+    fn review(&mut self, asked: Instant, mut ended: impl Iterator<Item = Token>, patient: bool) {
+        let Some((token, launched)) = self.watched else { return };
+        if ended.any(|ended| ended == token) {
+            self.watched = None;
+        } else if asked > launched + Self::LATE {
+            self.watched = None;
+            let last = self.last_late.replace(asked);
+            if !patient || last.is_some_and(|last| launched < last + Self::REPEATED) {
+                self.paused_until = Some(asked + Self::PAUSE);
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_bursts_that_are_late_twice_in_a_short_time_pause_the_kernel() {
+        let (mut contention, start) = (Contention::default(), Instant::now());
+        let mut burst = |launched, asked, has_ended: bool| {
+            let at = |micros| start + Duration::from_micros(micros);
+            let by_kernel = contention.try_cores(7, at(launched));
+            contention.review(at(asked), has_ended.then_some(7).into_iter(), true);
+            by_kernel
+        };
+        // The host may have been away, so an end that is seen late says nothing.
+        assert!(burst(0, 900, true) && burst(1000, 1900, true));
+        assert!(burst(2000, 2200, false) && burst(20_000, 20_200, false));
+        assert!(burst(20_300, 20_310, true) && burst(20_400, 20_600, false));
+        assert!(!burst(20_700, 20_710, true) && !burst(120_000, 120_010, true));
+        assert!(burst(121_000, 121_010, true));
     }
 }

@@ -33,6 +33,7 @@ pub(crate) struct CopyEngine {
     pending: usize,
     /// Whether it has reported one since [`has_stood_still`](Self::has_stood_still) was last asked.
     moved: bool,
+    ended_on_host: Vec<Token>,
     scratch: Vec<u8>,
 }
 
@@ -44,6 +45,7 @@ impl CopyEngine {
             copy_threads,
             pending: 0,
             moved: false,
+            ended_on_host: Vec::new(),
             scratch: Vec::new(),
         }
     }
@@ -65,7 +67,7 @@ impl CopyEngine {
         Ok((self.devices.len() as DeviceIndex - 1, true))
     }
 
-    /// Whether a device is copying.
+    /// Whether a copy has yet to be reported.
     #[inline]
     pub fn is_copying(&self) -> bool {
         self.pending > 0
@@ -93,7 +95,7 @@ impl CopyEngine {
         self.pending += 1;
         let whole = job.len == job.total;
         let plain = to.layout.is_none() && from.layout.is_none() && pinned.is_ok();
-        if whole && plain && (1..=ShortCopy::LONGEST).contains(&job.len) {
+        if whole && plain {
             let copy =
                 ShortCopy { to: to.base + to.skip, from: from.base + from.skip, len: job.len };
             // SAFETY: as below.
@@ -155,6 +157,11 @@ impl Memory for CopyEngine {
             "the other end of a host buffer is a staging slot"
         );
         // SAFETY: the contract of `Region`, and the checks above. A slot's holder alone uses it.
+        if job.amid_others && unsafe { self.copy_threads.gather(&job, token) } {
+            self.pending += 1;
+            return Copying::Pending;
+        }
+        // SAFETY: as above.
         unsafe { self.copy_threads.copy(&job) };
         Copying::Done
     }
@@ -189,9 +196,18 @@ impl Memory for CopyEngine {
     }
 
     #[inline]
+    fn flush(&mut self, more: bool) {
+        if self.pending > 0 {
+            self.devices.iter_mut().for_each(|it| it.bursts.flush(&mut it.streams, more));
+            self.copy_threads.flush(&mut self.ended_on_host);
+        }
+    }
+
+    #[inline]
     fn poll(&mut self, ended: &mut Vec<(Token, Result<()>)>) {
         if self.pending > 0 {
             let before = ended.len();
+            ended.extend(self.ended_on_host.drain(..).map(|token| (token, Ok(()))));
             self.devices.iter_mut().for_each(|it| it.bursts.poll(&mut it.streams, ended));
             self.pending -= ended.len() - before;
             self.moved |= ended.len() > before;

@@ -1,4 +1,4 @@
-//! Helper threads that share a long host copy with the thread that asked for it.
+//! Helper threads that share a long host copy, or many shorter ones, with the thread that asked.
 //!
 //! One core copies at a fraction of what the memory and the bus can carry. The caller copies too,
 //! and takes every part that no helper has taken, so a helper that is slow to wake costs nothing.
@@ -14,12 +14,17 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use super::Move;
 use super::host;
 use super::region::Region;
+use crate::types::Token;
 
 /// A message this long would push itself out of the cache, so it is written past the cache.
 const BYPASS_CACHE_FROM: u64 = 4 << 20;
 
 /// A shorter message is over before a sleeping helper could join in.
 const SHARED_FROM: u64 = 1 << 20;
+
+/// Messages from this length are gathered, and are shared if they come to so many bytes.
+const GATHERED_FROM: u64 = 16 << 10;
+const GATHERED_SHARED_FROM: u64 = 256 << 10;
 
 /// What one thread takes at a time.
 const SHARE: u64 = 32 << 10;
@@ -78,7 +83,7 @@ struct Backlog {
 
 impl Backlog {
     fn finish(&self, share: Share) {
-        // SAFETY: only `CopyThreads::copy` queues shares, and it does not return while one is unfinished.
+        // SAFETY: only `Helpers::copy` queues shares, and it does not return while one is unfinished.
         unsafe { share.copy() };
         self.unfinished.fetch_sub(1, Ordering::Release);
     }
@@ -118,42 +123,14 @@ impl Helpers {
         };
         Self { threads: (0..count).filter_map(start).collect(), queue, backlog }
     }
-}
 
-/// Copies between host buffers and staging slots. Its helpers start with the first long message.
-pub(crate) struct CopyThreads {
-    /// The rank's CPUs at start-up. By the first long message, OpenMP may have pinned the caller.
-    cpus: CpuSet,
-    /// Gives the number of threads that copy, the caller included, for a number of CPUs.
-    size: Box<dyn Fn(usize) -> u32 + Send>,
-    helpers: Option<Helpers>,
-}
-
-impl CopyThreads {
-    pub fn new(size: impl Fn(usize) -> u32 + Send + 'static) -> Self {
-        let cpus = sched_getaffinity(None).unwrap_or_default();
-        Self { cpus, size: Box::new(size), helpers: None }
-    }
-
-    /// Makes the whole copy before it returns.
-    ///
     /// # Safety
-    /// Both ends of `job` are valid host memory, `job.other` is contiguous, and during the call
-    /// nothing else writes the source or uses the destination.
-    pub(super) unsafe fn copy(&mut self, job: &Move<'_>) {
-        let helpers = (job.total >= SHARED_FROM && job.len > SHARE).then(|| {
-            let count = || (self.size)(self.cpus.count() as usize).saturating_sub(1);
-            &*self.helpers.get_or_insert_with(|| Helpers::start(count(), self.cpus))
-        });
-        let Some(Helpers { queue, backlog, .. }) = helpers.filter(|it| !it.threads.is_empty())
-        else {
-            // SAFETY: the caller's promise.
-            return unsafe { Share::of(job, 0, job.len).copy() };
-        };
-        let len = job.len.div_ceil(MAX_SHARES as u64).next_multiple_of(SHARE);
-        backlog.unfinished.store(job.len.div_ceil(len) as usize, Ordering::Relaxed);
-        for at in (0..job.len).step_by(len as usize) {
-            if let Err(refused) = queue.try_send(Share::of(job, at, len.min(job.len - at))) {
+    /// As for [`CopyThreads::copy`], for each share.
+    unsafe fn copy(&self, shares: impl Iterator<Item = Share>) {
+        let Self { queue, backlog, .. } = self;
+        for share in shares {
+            backlog.unfinished.fetch_add(1, Ordering::Relaxed);
+            if let Err(refused) = queue.try_send(share) {
                 backlog.finish(refused.into_inner());
             }
         }
@@ -162,6 +139,75 @@ impl CopyThreads {
         while backlog.unfinished.load(Ordering::Acquire) > 0 {
             spins.next().map_or_else(thread::yield_now, |_| std::hint::spin_loop());
         }
+    }
+}
+
+/// Copies between host buffers and staging slots. Its helpers start when they are first of use.
+pub(crate) struct CopyThreads {
+    /// The rank's CPUs at start-up. By the first long message, OpenMP may have pinned the caller.
+    cpus: CpuSet,
+    /// Gives the number of threads that copy, the caller included, for a number of CPUs.
+    size: Box<dyn Fn(usize) -> u32 + Send>,
+    helpers: Option<Helpers>,
+    gathered: Vec<(Share, Token)>,
+}
+
+impl CopyThreads {
+    pub fn new(size: impl Fn(usize) -> u32 + Send + 'static) -> Self {
+        let cpus = sched_getaffinity(None).unwrap_or_default();
+        Self { cpus, size: Box::new(size), helpers: None, gathered: Vec::new() }
+    }
+
+    /// `None` if there are none.
+    fn helpers(&mut self) -> Option<&Helpers> {
+        let count = || (self.size)(self.cpus.count() as usize).saturating_sub(1);
+        let helpers = self.helpers.get_or_insert_with(|| Helpers::start(count(), self.cpus));
+        (!helpers.threads.is_empty()).then_some(helpers)
+    }
+
+    /// Makes the whole copy before it returns.
+    ///
+    /// # Safety
+    /// Both ends of `job` are valid host memory, `job.other` is contiguous, and during the call
+    /// nothing else writes the source or uses the destination.
+    pub(super) unsafe fn copy(&mut self, job: &Move<'_>) {
+        let long = job.total >= SHARED_FROM && job.len > SHARE;
+        let Some(helpers) = long.then(|| self.helpers()).flatten() else {
+            // SAFETY: the caller's promise.
+            return unsafe { Share::of(job, 0, job.len).copy() };
+        };
+        let len = job.len.div_ceil(MAX_SHARES as u64).next_multiple_of(SHARE);
+        let share = |at| Share::of(job, at, len.min(job.len - at));
+        // SAFETY: the caller's promise.
+        unsafe { helpers.copy((0..job.len).step_by(len as usize).map(share)) }
+    }
+
+    /// Keeps the copy of a whole message for [`flush`](Self::flush), if helpers may then take it.
+    ///
+    /// # Safety
+    /// As for [`copy`](Self::copy), until that flush has returned.
+    pub(super) unsafe fn gather(&mut self, job: &Move<'_>, token: Token) -> bool {
+        let alone = self.helpers.as_ref().is_some_and(|it| it.threads.is_empty());
+        let worth =
+            !alone && job.len == job.total && (GATHERED_FROM..SHARED_FROM).contains(&job.len);
+        self.gathered.extend(worth.then(|| (Share::of(job, 0, job.len), token)));
+        worth
+    }
+
+    /// Makes the gathered copies, and adds their tokens to `ended`.
+    pub(super) fn flush(&mut self, ended: &mut Vec<Token>) {
+        let mut gathered = std::mem::take(&mut self.gathered);
+        let many = gathered.iter().map(|(share, _)| share.len).sum::<u64>() >= GATHERED_SHARED_FROM;
+        ended.extend(gathered.iter().map(|(_, token)| token));
+        let shares = gathered.drain(..).map(|(share, _)| share);
+        // SAFETY: the promise made to `gather`.
+        unsafe {
+            match many.then(|| self.helpers()).flatten() {
+                Some(helpers) => helpers.copy(shares),
+                None => shares.for_each(|share| share.copy()),
+            }
+        }
+        self.gathered = gathered;
     }
 
     /// Ends the helpers.
@@ -212,6 +258,7 @@ mod tests {
                 message: 0,
                 total,
                 chunk: len,
+                amid_others: false,
             });
         }
     }
@@ -250,6 +297,29 @@ mod tests {
             pools.each_ref().map(|it| it.helpers.as_ref().unwrap().threads.len()),
             [0, 1, 4]
         );
+    }
+
+    #[test]
+    fn gathered_copies_move_each_its_own_bytes_at_the_flush() {
+        let len = GATHERED_FROM as usize;
+        for (size, count, helpers) in [(4, 3, 0), (4, 100, 3), (1, 100, 0)] {
+            let mut copy_threads = CopyThreads::new(move |_| size);
+            let source = Vec::from_iter((0..count * len).map(|_| fastrand::u8(..)));
+            let (mut slots, mut ended) = (vec![0; source.len()], Vec::new());
+            for (nth, (from, to)) in source.chunks(len).zip(slots.chunks_mut(len)).enumerate() {
+                let (buffer, other) =
+                    (&on_host(from.as_ptr(), len, None), &on_host(to.as_mut_ptr(), len, None));
+                let (skip, len, inward, message) = (0, len as u64, false, 0);
+                let (total, chunk, amid_others) = (len, len, true);
+                let job =
+                    Move { buffer, skip, len, other, inward, message, total, chunk, amid_others };
+                // SAFETY: both ends outlive the flush.
+                assert!(unsafe { copy_threads.gather(&job, nth as Token) });
+            }
+            copy_threads.flush(&mut ended);
+            assert!(slots == source && ended == Vec::from_iter(0..count as Token));
+            assert_eq!(copy_threads.helpers.as_ref().map_or(0, |it| it.threads.len()), helpers);
+        }
     }
 
     #[test]

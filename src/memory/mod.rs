@@ -40,6 +40,8 @@ pub(crate) struct Move<'a> {
     /// The bytes that all of those move, and that each but the last does.
     pub total: u64,
     pub chunk: u64,
+    /// Whether other copies probably follow at once. Only then may a host copy be pending.
+    pub amid_others: bool,
 }
 
 /// How a copy went.
@@ -70,6 +72,10 @@ pub(crate) trait Memory {
     /// several moves on a device buffer with a layout may lag behind, and that buffer may still be
     /// in use.
     fn settle(&mut self, message: u64, token: Token) -> Copying;
+
+    /// Queues the short copies that [`copy`](Self::copy) has gathered. If `more` may follow at once,
+    /// it waits as long as they do.
+    fn flush(&mut self, more: bool);
 
     /// Adds the copies that have ended, in any order.
     fn poll(&mut self, ended: &mut Vec<(Token, Result<()>)>);

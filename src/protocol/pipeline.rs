@@ -142,8 +142,17 @@ impl<N: Fabric, M: Memory> Protocol<N, M> {
             (_, Some(request)) => {
                 let &CopyJob { ref other, skip, total, chunk } = job;
                 let (buffer, inward, message) = (&request.region, !request.sending, at.request.0);
-                let job =
-                    Move { buffer, skip, len: other.len, other, inward, message, total, chunk };
+                let job = Move {
+                    buffer,
+                    skip,
+                    len: other.len,
+                    other,
+                    inward,
+                    message,
+                    total,
+                    chunk,
+                    amid_others: self.things.has_ready(),
+                };
                 (self.memory.copy(job, at.id.to_bits()) == Copying::Done).then_some(Ok(()))?
             }
         };

@@ -122,6 +122,8 @@ pub(super) enum Queued {
     },
     /// Small enough to go eagerly, and waiting to hear whether it gets the credit.
     AwaitingCredit,
+    /// Small enough too, and waiting to hear whether its buffer is ready.
+    Held,
     /// Eager from host memory. Like the two below, it has paid its credit.
     Host,
     /// Eager, and on its way from the device.

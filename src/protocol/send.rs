@@ -6,12 +6,13 @@ use super::wire::Frame;
 use super::{ChannelKey, Envelope, Operand, Protocol, RequestId};
 use crate::Result;
 use crate::memory::Memory;
+use crate::memory::region::Region;
 use crate::transport::Fabric;
 use crate::types::Peer;
 
 /// A burst of small device sends makes a pass once in this many, so that the receiver can copy the
 /// first ones in while the sender copies the later ones out.
-const BACKLOG: usize = if cfg!(test) { 3 } else { 16 };
+const BACKLOG: usize = if cfg!(test) { 3 } else { 32 };
 
 impl<N: Fabric, M: Memory> Protocol<N, M> {
     /// Starts a send. A `synchronous` one ends only after it has matched.
@@ -29,6 +30,41 @@ impl<N: Fabric, M: Memory> Protocol<N, M> {
             self.progress();
         }
         self.start_send(envelope, operand, synchronous)
+    }
+
+    /// Whether the program seems to be starting many messages, so that the next may wait for a pass.
+    /// A receive whose message may be here already should answer it at once.
+    pub fn is_amid_burst(&self, sending: bool) -> bool {
+        self.requests.open >= 2 && (sending || self.unexpected.is_empty())
+    }
+
+    /// Starts a send whose buffer is not known to be ready. If it could then go eagerly, it and the
+    /// later sends to its peer wait for [`end_hold`](Self::end_hold), which must come soon.
+    pub fn send_held(&mut self, envelope: Envelope, region: Region) -> Result<RequestId> {
+        let operand = Operand { region, ready: true };
+        if !self.is_small(envelope.peer, &operand) {
+            return self.start_send(envelope, Operand { ready: false, ..operand }, false);
+        }
+        let (id, held) = (self.requests.next_id()?, State::Queued(Queued::Held));
+        self.endpoint(envelope.peer).outbox.push_back(id);
+        self.requests.insert(id, Request::new(envelope, operand.region, true, false, held));
+        Ok(id)
+    }
+
+    /// Lets a held send go: eagerly if its buffer has become ready, and else as an offer.
+    pub fn end_hold(&mut self, id: RequestId) {
+        let Some(Request { envelope, region, ready, state: State::Queued(Queued::Held), .. }) =
+            self.requests.get(id)
+        else {
+            return;
+        };
+        let peer = envelope.peer;
+        let queued = match ready {
+            true => self.admit(id, peer, &region.clone()).unwrap_or_else(|| self.starve()),
+            false => Queued::Offer { starved: None },
+        };
+        self.set_state(id, State::Queued(queued));
+        self.flush_outbox(peer);
     }
 
     /// Whether a send may go eagerly, given the credit.
@@ -84,7 +120,9 @@ impl<N: Fabric, M: Memory> Protocol<N, M> {
     pub(super) fn flush_outbox(&mut self, peer: Peer) {
         while let Some(&id) = self.endpoint(peer).outbox.front() {
             match self.requests.get_mut(id).map(|request| &mut request.state) {
-                Some(State::Queued(Queued::Copying | Queued::AwaitingCredit)) => return,
+                Some(State::Queued(Queued::Copying | Queued::AwaitingCredit | Queued::Held)) => {
+                    return;
+                }
                 Some(State::Queued(queued)) => {
                     let queued = std::mem::replace(queued, Queued::Host);
                     self.dispatch(id, queued);
@@ -142,7 +180,7 @@ impl<N: Fabric, M: Memory> Protocol<N, M> {
         let peer = request.envelope.peer;
         match request.state {
             State::Posted(ticket) => drop(self.posted.remove(ticket)),
-            State::Queued(Queued::Offer { .. } | Queued::AwaitingCredit) => {
+            State::Queued(Queued::Offer { .. } | Queued::AwaitingCredit | Queued::Held) => {
                 self.end(id, Err(cancelled()));
                 // It may have been all that held the later sends up.
                 return self.flush_outbox(peer);

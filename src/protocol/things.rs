@@ -103,8 +103,14 @@ impl<N: Fabric, M: Memory> Protocol<N, M> {
     #[inline]
     pub fn start_things(&mut self) {
         if self.things.has_ready() {
-            rankwire_progress::run(self, THINGS_PER_PASS);
+            self.run_things();
         }
+    }
+
+    fn run_things(&mut self) -> bool {
+        let polled = rankwire_progress::run(self, THINGS_PER_PASS);
+        self.memory.flush(self.things.has_ready());
+        polled > 0
     }
 
     pub(super) fn advance_things(&mut self) -> bool {
@@ -113,6 +119,6 @@ impl<N: Fabric, M: Memory> Protocol<N, M> {
             let woken = self.things.wake(Id::from_bits(token), Signal::Copied(outcome));
             debug_assert!(woken.is_ok(), "a thing waits for each copy");
         }
-        rankwire_progress::run(self, THINGS_PER_PASS) > 0
+        self.run_things()
     }
 }

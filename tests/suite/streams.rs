@@ -10,6 +10,7 @@ use crate::support::*;
 
 on_each_device!(
     transfers_wait_for_the_kernels_before_them,
+    a_kernel_amid_a_burst_holds_up_only_the_messages_after_it,
     first_use_of_each_path_while_a_stream_is_parked,
     sixty_four_streams,
     thousands_of_batches_queued_ahead,
@@ -67,6 +68,41 @@ fn transfers_wait_for_the_kernels_before_them(backend: Backend) {
                 }
             }
         });
+    });
+}
+
+fn a_kernel_amid_a_burst_holds_up_only_the_messages_after_it(backend: Backend) {
+    run(backend.job(2), |r| {
+        for (late, len) in [(0, 8), (0, 20_000), (1, 8), (1, 20_000)] {
+            r.case(format!("{len} bytes, slow kernel on rank {late}"));
+            let sending = r.rank() == 0;
+            let mut bufs =
+                Vec::from_iter((0..8).map(|nth| r.source(Device, len, nth + 10 * r.rank() as u64)));
+            let mut other = r.source(Device, len, 99);
+            r.stream().synchronize().and_then(|()| r.barrier()).unwrap();
+            let paths = r.scope(|scope| {
+                let mut requests = Vec::new();
+                for (nth, buf) in bufs.iter_mut().enumerate() {
+                    match (nth == 5 && r.rank() == late, sending) {
+                        (true, true) => add_later(buf, &other, 0, millis(100)),
+                        (true, false) => add_later(&mut other, buf, 0, millis(100)),
+                        (false, _) => {}
+                    }
+                    requests.push(match sending {
+                        true => scope.isend(buf.all(), 1, 0),
+                        false => scope.irecv(buf.all(), 0, 0),
+                    });
+                }
+                requests.into_iter().map(|it| Ok(it.wait()?.path)).collect()
+            });
+            let paths: Vec<_> = paths.unwrap();
+            // A send goes eagerly only if its buffer was ready from the start.
+            assert!(len > 8 || paths[..5] == [Some(Path::ShmEager); 5], "{paths:?}");
+            (0..)
+                .zip(&bufs)
+                .for_each(|(nth, buf)| buf.check(if (nth, late) == (5, 0) { 99 } else { nth }));
+            other.check(if !sending && late == 1 { 15 } else { 99 });
+        }
     });
 }
 

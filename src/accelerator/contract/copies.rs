@@ -124,25 +124,33 @@ pub fn every_length_goes_between_all_placements(rig: &Rig) {
 
 pub fn bursts_move_every_length_and_alignment(rig: &Rig) {
     use Placement::{Device, Pinned};
-    for (to, from) in [(Device, Pinned), (Pinned, Device), (Device, Device)] {
-        let (mut to, from) = (Tracked::new(rig, to), Tracked::new(rig, from));
-        for (count, grain) in
-            [(1, 1), (4, 1), (4, 16), (MAX_BURST, 1), (MAX_BURST, 4), (MAX_BURST, 16)]
-        {
-            let room = (ROOM / count).min(ShortCopy::LONGEST as usize);
-            let copies = Vec::from_iter((0..count).map(|nth| {
-                let len = if nth == 1 { room } else { fastrand::usize(1..=room >> (nth % 8)) };
-                let [at, there] =
-                    [(); 2].map(|()| nth * room + fastrand::usize(..=room - len) / grain * grain);
-                to.bytes[at..][..len].copy_from_slice(&from.bytes[there..][..len]);
-                let (to, from) = (to.span.address + at as u64, from.span.address + there as u64);
-                ShortCopy { to, from, len: len as u64 }
-            }));
-            // SAFETY: the bytes lie in the two buffers, and the copies are waited for.
-            unsafe { rig.device().copy_many(rig.stream(), [to.host, from.host], &copies) }.unwrap();
-            rig.device().synchronize(rig.stream()).unwrap();
-            let got = if to.host { view(to.span).to_vec() } else { rig.read(to.span) };
-            assert_same(&got, &to.bytes, &copies);
+    for (prepared, on_cores) in [(false, false), (false, true), (true, true)] {
+        if prepared {
+            rig.device().prepare().unwrap();
+        }
+        let with_host = ON_DEVICE.into_iter().flat_map(|it| [(it, Pinned), (Pinned, it)]);
+        for (to, from) in with_host.chain([(Device, Device)]) {
+            let (mut to, from) = (Tracked::new(rig, to), Tracked::new(rig, from));
+            for (count, grain) in
+                [(1, 1), (4, 1), (4, 16), (MAX_BURST, 1), (MAX_BURST, 4), (MAX_BURST, 16)]
+            {
+                let room = ROOM / count;
+                let copies = Vec::from_iter((0..count).map(|nth| {
+                    let len = if nth == 1 { room } else { fastrand::usize(1..=room >> (nth % 8)) };
+                    let [at, there] = [(); 2]
+                        .map(|()| nth * room + fastrand::usize(..=room - len) / grain * grain);
+                    to.bytes[at..][..len].copy_from_slice(&from.bytes[there..][..len]);
+                    let (to, from) =
+                        (to.span.address + at as u64, from.span.address + there as u64);
+                    ShortCopy { to, from, len: len as u64 }
+                }));
+                let hosts = [to.host, from.host];
+                // SAFETY: the bytes lie in the two buffers, and the copies are waited for.
+                unsafe { rig.device().copy_many(rig.stream(), hosts, &copies, on_cores) }.unwrap();
+                rig.device().synchronize(rig.stream()).unwrap();
+                let got = if to.host { view(to.span).to_vec() } else { rig.read(to.span) };
+                assert_same(&got, &to.bytes, &copies);
+            }
         }
     }
 }

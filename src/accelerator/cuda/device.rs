@@ -12,20 +12,17 @@ use super::ipc::{HandleCache, Imports};
 use super::lifetime::Lifetime;
 use super::streams::Streams;
 use super::tables::Tables;
-use super::{alloc, dma, pins};
+use super::{alloc, batch, dma, pins};
 use crate::Result;
 use crate::accelerator::arithmetic::Combination;
 use crate::accelerator::dma::{DmaRegion, DmaUse};
 use crate::accelerator::fault::Faults;
 use crate::accelerator::trigger::ChannelHandle;
 use crate::accelerator::{
-    Accelerator, End, Event, Gate, Identity, IpcHandle, Placement, ShortCopy, StreamId, Uuid,
-    copy_each, parking,
+    Accelerator, End, Event, Gate, Identity, IpcHandle, Placement, SHARED_CALL_FROM, ShortCopy,
+    StreamId, Uuid, copy_each, parking,
 };
 use crate::types::{Hmem, Span};
-
-/// A launch costs the host about as much as two copies do.
-const KERNEL_FROM: usize = 3;
 
 /// All that it makes lives in the context and ends with it. So each method asks `lifetime` before it
 /// uses the context, or a stream, event or word of it.
@@ -68,6 +65,11 @@ impl Cuda {
             imports: Imports::new(Faults::get()?),
             bounce: Mutex::new(0),
         })
+    }
+
+    /// Loads the kernel for bursts, unless a stream is parked. May wait.
+    pub fn prepare_bursts(&self) {
+        parking::if_clear(|| self.streams.prepare_bursts());
     }
 
     /// Destroys the spare context, once the program's own has ended. Call it only once.
@@ -140,7 +142,7 @@ impl Accelerator for Cuda {
     fn create_stream(&self, urgent: bool) -> Result<StreamId> {
         let _alive = self.lifetime.verify()?;
         if !urgent {
-            parking::if_clear(|| self.streams.prepare_bursts());
+            self.prepare_bursts();
         }
         self.streams.create(urgent)
     }
@@ -200,8 +202,9 @@ impl Accelerator for Cuda {
     }
 
     fn is_complete_before(&self, event: &Event, later: &Event) -> Result<bool> {
-        // An error stays with its context, so the later event would have shown it.
-        Ok(self.events.share_a_context(event, later) || self.is_complete(event)?)
+        // An error stays with its context, so the later event would have shown it. The streams are
+        // compared by id, since one handle can stand for a twin, or for a stream made later.
+        Ok(self.events.share_a_stream(event, later) || self.is_complete(event)?)
     }
 
     fn wait_event(&self, stream: StreamId, event: &Event) -> Result<()> {
@@ -244,16 +247,22 @@ impl Accelerator for Cuda {
         stream: StreamId,
         hosts: [bool; 2],
         copies: &[ShortCopy],
+        on_cores: bool,
     ) -> Result<()> {
         // A kernel that waits for these copies may leave no room for another, and the copy engines need none.
-        if copies.len() >= KERNEL_FROM && parking::is_clear() {
+        if copies.len() >= SHARED_CALL_FROM && parking::is_clear() {
             let _alive = self.lifetime.hold()?;
             let active = self.streams.enter(stream)?;
-            if !active.is_spare()
-                && let Some(kernel) = active.context.kernels.burst()
-            {
-                // SAFETY: as the caller promises, and the stream's context is current.
-                return unsafe { kernel.launch(active.stream, hosts, copies) };
+            // The driver has the cores make a batch from the host, and gains nothing between device buffers.
+            let batches = hosts[0] || hosts[1] && on_cores;
+            // SAFETY: as the caller promises, and the stream's context is current.
+            unsafe {
+                match active.context.kernels.burst().filter(|_| on_cores) {
+                    _ if active.is_spare() => {}
+                    Some(kernel) => return kernel.launch(active.stream, hosts, copies),
+                    None if batches && batch::copy(active.stream, copies)? => return Ok(()),
+                    None => {}
+                }
             }
         }
         // SAFETY: as the caller promises.

@@ -18,7 +18,7 @@ const OLDEST_VERSION: c_int = 12_000;
 #[rustfmt::skip]
 const SYMBOLS: &[&str] = &[
     "cuCtxDestroy_v2", "cuCtxGetCurrent", "cuCtxGetDevice", "cuCtxGetFlags", "cuCtxGetId",
-    "cuCtxGetStreamPriorityRange", "cuCtxPopCurrent_v2", "cuCtxPushCurrent_v2",
+    "cuCtxGetStreamPriorityRange", "cuCtxPopCurrent_v2", "cuCtxPushCurrent_v2", "cuCtxSetLimit",
     "cuDeviceCanAccessPeer", "cuDeviceGet", "cuDeviceGetAttribute", "cuDeviceGetCount",
     "cuDeviceGetName", "cuDeviceGetPCIBusId", "cuDeviceGetUuid_v2", "cuDevicePrimaryCtxGetState",
     "cuDevicePrimaryCtxRelease_v2", "cuDevicePrimaryCtxRetain", "cuDriverGetVersion",
@@ -32,7 +32,7 @@ const SYMBOLS: &[&str] = &[
     "cuMemMap", "cuMemRelease", "cuMemSetAccess", "cuMemUnmap", "cuMemcpy2DAsync_v2",
     "cuMemcpyAsync", "cuModuleGetFunction", "cuModuleLoadData", "cuPointerGetAttribute",
     "cuPointerSetAttribute", "cuStreamCreateWithPriority", "cuStreamDestroy_v2", "cuStreamQuery",
-    "cuStreamIsCapturing", "cuThreadExchangeStreamCaptureMode",
+    "cuStreamGetId", "cuStreamIsCapturing", "cuThreadExchangeStreamCaptureMode",
     "cuStreamSynchronize", "cuStreamWaitEvent", "cuStreamWaitValue32_v2", "cuStreamWriteValue32_v2",
 ];
 
@@ -252,6 +252,8 @@ impl Context {
         unsafe {
             let create = std::mem::transmute::<NonNull<c_void>, Create>(symbol);
             check("cuCtxCreate", create(&mut context, 0, device))?;
+            // Half of a context's memory is stacks, and the driver grows them for a kernel that has any.
+            log_failure(call!(cuCtxSetLimit(sys::CUlimit::CU_LIMIT_STACK_SIZE, 0)));
             call!(cuCtxPopCurrent_v2(&mut context))?;
         }
         Ok(Self(context as u64))

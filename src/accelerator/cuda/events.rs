@@ -44,6 +44,8 @@ struct Record {
     handle: u64,
     /// The index of the event's context, from [`ActiveStream`].
     context: usize,
+    /// The id of its stream, which no other stream ever has.
+    stream: u64,
     /// The word that the stream writes just before a prompt event, and when the driver was last asked.
     word: Option<(Word, Instant)>,
 }
@@ -84,6 +86,9 @@ impl Events {
 
     /// A `prompt` event also writes a word, which the host sees sooner and can poll with no driver call.
     pub fn record_event(&self, active: &ActiveStream<'_>, prompt: bool) -> Result<Event> {
+        let mut stream = 0;
+        // SAFETY: the stream is of the current context, and the pointer is to a local.
+        unsafe { call!(cuStreamGetId(active.stream, &mut stream)) }?;
         let word = prompt.then(|| self.word(|state| &mut state.event_words)).transpose()?;
         let word = word.filter(|&word| {
             // SAFETY: the word is pinned. Where the driver refuses, the event serves alone.
@@ -93,8 +98,8 @@ impl Events {
         });
         let recycled = lock(&self.0).unused[active.index].pop();
         let handle = recycled.map_or_else(create_event, Ok)?;
-        let record =
-            Record { handle, context: active.index, word: word.map(|word| (word, Instant::now())) };
+        let word = word.map(|word| (word, Instant::now()));
+        let record = Record { handle, context: active.index, stream, word };
         let event = Event(lock(&self.0).events.insert(record) as u64);
         // SAFETY: the event and the stream are of the current context.
         match unsafe { call!(cuEventRecord(handle as CUevent, active.stream)) } {
@@ -131,11 +136,10 @@ impl Events {
         answer
     }
 
-    pub fn share_a_context(&self, one: &Event, other: &Event) -> bool {
+    pub fn share_a_stream(&self, one: &Event, other: &Event) -> bool {
         let state = lock(&self.0);
-        let context =
-            |event: &Event| state.events.get(event.0 as usize).map(|record| record.context);
-        context(one).is_some() && context(one) == context(other)
+        let stream = |event: &Event| state.events.get(event.0 as usize).map(|record| record.stream);
+        stream(one).is_some() && stream(one) == stream(other)
     }
 
     pub fn wait_event(&self, active: &ActiveStream<'_>, event: &Event) -> Result<()> {

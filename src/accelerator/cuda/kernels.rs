@@ -28,7 +28,9 @@ impl Kernels {
         kernel: &'a OnceLock<Result<K>>,
         load: fn(Context) -> Result<K>,
     ) -> Result<&'a K> {
-        kernel.get_or_init(|| load(self.context)).as_ref().map_err(Error::clone)
+        // The first load has waited for the device, so this is a cheap time for the second.
+        let both = || load(self.context).inspect(|_| self.load_burst());
+        kernel.get_or_init(both).as_ref().map_err(Error::clone)
     }
 
     pub fn copy(&self) -> Result<&Kernel> {
@@ -49,12 +51,11 @@ impl Kernels {
     }
 
     pub fn load_burst(&self) {
-        let _ = self.get(&self.burst, BurstKernel::load);
+        self.burst.get_or_init(|| BurstKernel::load(self.context));
     }
 
     /// To be called before a stream is parked. Without a kernel, only the work that needs it fails.
     pub fn load_all(&self) {
         let _ = (self.copy(), self.reduce(), self.trigger());
-        self.load_burst();
     }
 }

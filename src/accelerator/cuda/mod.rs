@@ -1,6 +1,7 @@
 //! NVIDIA GPUs, through the CUDA driver, which is loaded at run time.
 
 mod alloc;
+mod batch;
 mod burst;
 mod copy;
 mod device;
@@ -28,4 +29,4 @@ pub(crate) use self::locate::locate;
 pub(crate) use self::open::from_cudarc;
 #[cfg(test)]
 pub(super) use self::open::{count, create_context, from_context};
-pub(crate) use self::open::{identities, open};
+pub(crate) use self::open::{identities, open, warm_up};

@@ -1,13 +1,14 @@
 //! Lists the GPUs, and keeps one [`Cuda`] for each context.
 
 use std::collections::BTreeMap;
-use std::ffi::{CStr, c_int};
+use std::ffi::{CStr, c_int, c_void};
+use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
 use cudarc::driver::sys::{CUdevice, CUresult, CUuuid};
 
 use super::device::Cuda;
-use super::driver::{self, Context, call, raw};
+use super::driver::{self, Context, LIBRARY, Library, call, raw};
 use super::lifetime::Lifetime;
 use crate::accelerator::{Device, Identity};
 use crate::sync::lock;
@@ -49,6 +50,24 @@ pub(crate) fn open(ordinal: usize) -> Result<Device> {
     let context = Context::retain_primary(handle(ordinal)?)?;
     lock(&PRIMARY).insert(ordinal, context);
     from_context(context.0)
+}
+
+/// If the program has made a context current, loads what makes bursts fast there. May wait.
+pub(crate) fn warm_up() {
+    let symbol =
+        Library::open(LIBRARY, libc::RTLD_NOLOAD).and_then(|it| it.symbol(c"cuCtxGetCurrent"));
+    // SAFETY: that is the function's signature.
+    let get_current = symbol.map(|symbol| unsafe {
+        std::mem::transmute::<NonNull<c_void>, unsafe extern "C" fn(*mut u64) -> CUresult>(symbol)
+    });
+    let mut context = 0;
+    // SAFETY: the pointer is to a local. It initialises nothing.
+    if get_current.is_some_and(|ask| unsafe { ask(&mut context) } == CUresult::CUDA_SUCCESS)
+        && context != 0
+        && let Ok(device) = find_or_adopt(Context(context))
+    {
+        device.prepare_bursts();
+    }
 }
 
 /// The device of a live `CUcontext`. A primary context is kept alive from then on.

@@ -192,8 +192,17 @@ impl<N: Fabric, M: Memory> Protocol<N, M> {
     #[inline(never)]
     fn copy_on_host(&mut self, to: HostSpan, from: HostSpan) {
         let (buffer, other, len) = (&Region::host(to), &Region::host(from), to.span().len);
-        let job =
-            Move { buffer, skip: 0, len, other, inward: true, message: 0, total: len, chunk: len };
+        let job = Move {
+            buffer,
+            skip: 0,
+            len,
+            other,
+            inward: true,
+            message: 0,
+            total: len,
+            chunk: len,
+            amid_others: false,
+        };
         self.memory.copy(job, 0);
     }
 

@@ -243,7 +243,17 @@ impl<N: Fabric, M: Memory> Protocol<N, M> {
                     return Ok(Copying::Done);
                 }
                 let (total, chunk) = (skip + len, skip + len);
-                let job = Move { buffer, skip, len, other, inward, message, total, chunk };
+                let job = Move {
+                    buffer,
+                    skip,
+                    len,
+                    other,
+                    inward,
+                    message,
+                    total,
+                    chunk,
+                    amid_others: false,
+                };
                 Ok(self.memory.copy(job, token))
             }
             _ => unreachable!("{step:?} is not local"),

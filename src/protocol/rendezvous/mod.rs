@@ -228,8 +228,9 @@ impl<N: Fabric, M: Memory> Protocol<N, M> {
             State::Offered { .. } => {
                 self.explain(peer, Frame::Cancel { context, tag, send: id.0 }, &cause)
             }
-            State::Queued(Queued::Offer { .. }) => {
-                return self.set_state(id, State::Queued(Queued::Failed(error)));
+            State::Queued(Queued::Offer { .. } | Queued::Held) => {
+                self.set_state(id, State::Queued(Queued::Failed(error)));
+                return self.flush_outbox(peer);
             }
             State::Matched(Arrival::Offer(offer)) => {
                 self.explain(peer, Frame::End { request: offer.send, failed: true }, &cause);

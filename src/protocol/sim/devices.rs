@@ -187,7 +187,7 @@ impl Memory for Bus {
         let buffer = world.space.begin(self.rank, job.buffer, skip..skip + len, inward);
         let other = world.space.begin(self.rank, job.other, 0..len, !inward);
         world.motion += 1;
-        if job.buffer.device.is_none() {
+        if job.buffer.device.is_none() && !(job.amid_others && len == total) {
             let (to, from) = if inward { (buffer, other) } else { (other, buffer) };
             let bytes = world.space.read(from);
             world.space.write(to, &bytes);
@@ -228,6 +228,8 @@ impl Memory for Bus {
         world.devices.jobs.push(Job { message, token, task: Task::Settle(lag), outcome: None });
         Copying::Pending
     }
+
+    fn flush(&mut self, _: bool) {}
 
     fn poll(&mut self, ended: &mut Vec<(Token, Result<()>)>) {
         self.world.borrow_mut().end_copies(self.rank, ended, true);

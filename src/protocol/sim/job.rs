@@ -15,7 +15,7 @@ use super::space::{Block, Role, Space, region_of};
 use super::world::{Fate, Note, Shared, Sights, World};
 use crate::memory::registry::Registration;
 use crate::protocol::staging::{RECV_POOL, SEND_POOL};
-use crate::protocol::{Protocol, Setup};
+use crate::protocol::{Protocol, RequestId, Setup};
 use crate::transport::Transport;
 use crate::types::{Peer, Span};
 
@@ -40,6 +40,8 @@ pub(super) struct Job {
     pub intents: Vec<Intent>,
     /// The requests whose buffers have yet to become ready.
     pub unready: Vec<usize>,
+    /// The sends that are held until their rank's next pass.
+    pub held: Vec<(Peer, RequestId)>,
     /// By rank: what its transport has reported and the fast path has left in its inbox.
     pub unhandled: [Vec<Note>; 4],
     pub faulty: Option<Peer>,
@@ -105,6 +107,7 @@ impl Job {
             model: Model::new(size),
             intents: Intent::draw_all(&mut random, &plan),
             unready: Vec::new(),
+            held: Vec::new(),
             unhandled: Default::default(),
             turns: 0,
             plan,
@@ -248,8 +251,10 @@ impl Job {
         if !self.is_awake(rank) {
             return;
         }
+        let held = Vec::from_iter(self.held.extract_if(.., |(holder, _)| *holder == rank));
         let protocol = self.rank(rank);
-        let moved = protocol.progress();
+        let moved = protocol.progress() | !held.is_empty();
+        held.into_iter().for_each(|(_, id)| protocol.end_hold(id));
         if slow_checks {
             protocol.tick();
         }

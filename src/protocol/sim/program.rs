@@ -11,6 +11,7 @@ use super::plan::{Plan, pick};
 use super::space::{Block, Life, Role, block_at, runs_of, scatter};
 use super::world::Sight;
 use crate::memory::region::{Extent, Region};
+use crate::protocol::context::is_collective;
 use crate::protocol::select::RING_FROM;
 use crate::protocol::{ANY, Delivery, Envelope, Operand, RequestId};
 use crate::types::{HostSpan, Members, Peer};
@@ -175,6 +176,11 @@ impl Job {
             self.model.ops[op].ended = true;
             return self.audit_call(rank);
         }
+        if !ready && !synchronous && self.random.bool() {
+            let id = self.rank(rank).send_held(envelope, operand.region).unwrap();
+            self.held.push((rank, id));
+            return self.started(op, id, false);
+        }
         let id = self.rank(rank).send(envelope, operand, synchronous).unwrap();
         self.started(op, id, ready);
     }
@@ -297,7 +303,9 @@ impl Job {
             else {
                 continue;
             };
-            for (envelope, len) in protocol.unreceived().collect::<Vec<_>>() {
+            // A faulty peer may have sent a collective's message, which no program can ask for.
+            let leftovers = protocol.unreceived().filter(|(it, _)| !is_collective(it.context));
+            for (envelope, len) in leftovers.collect::<Vec<_>>() {
                 self.receive(Intent {
                     rank,
                     envelope,
