@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use super::{Dimension, Layout, MAX_DIMENSIONS, Piece, Shape, invalid};
+use super::{Dimension, Layout, MAX_DIMENSIONS, Piece, PieceList, Shape, invalid};
 use crate::{Error, Result};
 
 /// No offset, extent or length may pass this, so that the sum of two never overflows.
@@ -61,7 +61,7 @@ impl Layout {
         // A page list is new for every transfer and may be long, so this is the bare loop.
         let (size, indices) = (page_size as u64, indices.into_iter());
         let Some(most) = (LIMIT as u64).checked_div(size) else { return Self::from_spans([]) };
-        let (mut pieces, mut low, mut high) = (room_for(&indices), u64::MAX, 0);
+        let (mut pieces, mut low, mut high) = (PieceList::with_room_for(&indices), u64::MAX, 0);
         for (entry, page) in (0..).zip(indices.map(|page| page as u64)) {
             if page.max(entry) >= most {
                 return Err(invalid(format!(
@@ -192,7 +192,7 @@ impl Layout {
 impl Shape {
     fn from_spans(spans: impl IntoIterator<Item = (i128, i128)>) -> Result<Self> {
         let spans = spans.into_iter();
-        let (mut pieces, mut entries) = (room_for(&spans), Vec::new());
+        let (mut pieces, mut entries) = (PieceList::with_room_for(&spans), Vec::new());
         const MOST: i64 = LIMIT as i64;
         let (mut bytes, mut bits, mut low, mut high) = (0, 0, MOST, -MOST);
         let (mut shortest, mut longest) = (MOST, 0);
@@ -239,12 +239,6 @@ fn unfit(entry: usize, offset: i128, len: i128) -> Error {
         ..0 => format!("entry {entry} ends before it starts"),
         _ => format!("entry {entry} ({len} bytes at {offset}) overflows"),
     })
-}
-
-/// A list with room for what `entries` will give, unless that claims to be huge.
-fn room_for(entries: &impl Iterator) -> Vec<Piece> {
-    let (least, most) = entries.size_hint();
-    Vec::with_capacity(most.filter(|&most| most <= 1 << 20).unwrap_or(least.min(1 << 20)))
 }
 
 fn alignment(bits: u64) -> u64 {

@@ -2,6 +2,7 @@
 
 mod build;
 mod overlap;
+mod piece_list;
 mod runs;
 #[cfg(test)]
 mod tests;
@@ -10,6 +11,8 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
+pub(crate) use self::piece_list::Piece;
+use self::piece_list::PieceList;
 use crate::{Error, ErrorKind, Result};
 
 /// The most dimensions that a layout keeps; beyond that the innermost are spelt out as pieces.
@@ -38,7 +41,7 @@ pub(crate) struct Shape {
     /// Unique in this process.
     pub id: u64,
     /// None is empty.
-    pub pieces: Vec<Piece>,
+    pub pieces: PieceList,
     /// Innermost first. Each has a count of two or more.
     pub dimensions: Vec<Dimension>,
     /// The length of every piece, if they are all alike.
@@ -51,14 +54,6 @@ pub(crate) struct Shape {
     /// dimension has been spelt out or merged in, as the pieces are then no longer the caller's.
     entries: Option<Vec<usize>>,
     overlap: OnceLock<Option<String>>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(C)]
-pub(crate) struct Piece {
-    pub offset: i64,
-    /// The bytes in this piece and all before it.
-    pub end: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]

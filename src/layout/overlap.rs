@@ -66,7 +66,7 @@ fn is_list_of_distinct_pages(shape: &Shape) -> bool {
         return false;
     }
     let (mut taken, origin) = (vec![0u64; words as usize], shape.extent.start);
-    shape.page_numbers(origin, size).zip(&shape.pieces).all(|(page, piece)| {
+    shape.page_numbers(origin, size).zip(shape.pieces.iter()).all(|(page, piece)| {
         let (word, bit) = (&mut taken[page / 64], 1 << (page % 64));
         *word ^= bit;
         *word & bit != 0 && page as u64 * size == piece.offset.abs_diff(origin)
