@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measures rankwire beside Open MPI, NIXL and the hardware's ceilings, or beside another build of itself.
+"""Measures rankwire beside Open MPI, NIXL and the hardware's ceilings, and beside another build of itself.
 
 Run it on a machine with a GPU, from a folder made by scripts/pack-gpu. Machines differ, so only
 figures of one run may be compared. Each command and its output go to stderr.
@@ -18,11 +18,13 @@ from rows import Row, channel_rows, one_sided_rows, released_rows
 
 
 def rows(against: Path | None) -> list[Row]:
-    """Every row. With another build, that is the reference of each."""
+    """Every row. Another build adds rows in which it is the reference."""
+    usual = [*released_rows(), *channel_rows(), *one_sided_rows()]
     if against is None:
-        return [*released_rows(), *channel_rows(), *one_sided_rows()]
+        return usual
     named = {row.name.split(" / ")[0]: row.measured for row in released_rows()}
-    return [Row(name, measured, later(measured, build=against.resolve())) for name, measured in named.items()]
+    other = against.resolve()
+    return usual + [Row(f"{name} / other build", it, later(it, build=other)) for name, it in named.items()]
 
 
 def line(name: str, pairs: list[tuple[float, float]]) -> str:
@@ -37,7 +39,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="?", default="", help="a regular expression that picks rows")
     parser.add_argument("--rounds", type=int, default=3, help="how often everything is measured (3)")
-    parser.add_argument("--against", type=Path, metavar="FOLDER", help="compare with the build packed there")
+    parser.add_argument(
+        "--against", type=Path, metavar="FOLDER", help="also compare with the build packed there"
+    )
     arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")

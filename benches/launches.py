@@ -119,18 +119,20 @@ def ours(
 
 
 @functools.cache
-def p2p_on_rankwire(build: Path, memory: str) -> dict[int, list[str]]:
+def p2p_on_rankwire(build: Path, memory: str, settings: str) -> dict[int, list[str]]:
     """The program that measures Open MPI, on rankwire's MPI library, which must take the fast paths."""
     command = [build / "rankwire", "run", "--mpi", "-n", 2, build / "p2p", "rankwire", memory]
-    output = run(*command, *PEER_SIZES[memory, "ucx"], settings="RANKWIRE_STATS=on", with_stderr=True)
+    output = run(
+        *command, *PEER_SIZES[memory, "ucx"], settings=f"RANKWIRE_STATS=on {settings}", with_stderr=True
+    )
     paths = set(re.findall(r"rank \d: ([\w-]+)(?: +\d+){4}$", output, re.M))
     if paths != {"shm-eager", "cuda-ipc" if memory == "DD" else "shm-pipeline"}:
         raise LookupError(f"it took {sorted(paths)}")
     return table(output)
 
 
-def through_mpi(test: str, memory: str, size: int, build: Path = HERE) -> float:
-    return float(p2p_on_rankwire(build, memory)[size][COLUMNS[test]])
+def through_mpi(test: str, memory: str, size: int, settings: str = "", build: Path = HERE) -> float:
+    return float(p2p_on_rankwire(build, memory, settings)[size][COLUMNS[test]])
 
 
 def allreduce_latency(output: str) -> float:
@@ -157,15 +159,21 @@ def nixl_folder() -> Path:
 
 
 @functools.cache
-def nixl_times(device: str, count: int, size: int, settings: str) -> list[float]:
-    settings += f" PYTHONPATH={nixl_folder()} UCX_NET_DEVICES=lo NIXL_LOG_LEVEL=ERROR"
-    output = run(sys.executable, HERE / "python/pages.py", NIXL, device, count, size, settings=settings)
+def nixl_times(module: str, device: str, count: int, size: int, settings: str) -> list[float]:
+    output = run(sys.executable, HERE / "python/pages.py", module, device, count, size, settings=settings)
     return [float(line) for line in output.splitlines() if line.replace(".", "").isdigit()]
 
 
 def nixl(verb: str, device: str, count: int, size: int, *setups: str) -> float:
     """The microseconds of a read or a write, under the best of these settings."""
-    return min(nixl_times(device, count, size, setup)[verb == "write"] for setup in setups)
+    usual = f"PYTHONPATH={nixl_folder()} UCX_NET_DEVICES=lo NIXL_LOG_LEVEL=ERROR"
+    return min(nixl_times(NIXL, device, count, size, f"{it} {usual}")[verb == "write"] for it in setups)
+
+
+def our_nixl(verb: str, device: str, count: int, size: int) -> float:
+    """The same program on `rankwire.nixl`."""
+    settings = f"PYTHONPATH={HERE / 'package/site'} RANKWIRE_IFACE=lo"
+    return nixl_times("rankwire.nixl", device, count, size, settings)[verb == "write"]
 
 
 def forget_figures() -> None:

@@ -13,6 +13,7 @@ from launches import (
     bare_ring,
     nixl,
     our_allreduce,
+    our_nixl,
     ours,
     peer,
     peer_allreduce,
@@ -46,6 +47,10 @@ def one_gpu_rows() -> Iterator[Row]:
     ):
         mine = later(ours, test, "device,host", size, path)
         yield Row(f"device to host {name} / UCX", mine, later(peer, test, "DH", size, *UCX))
+    for name, test, size in (("8 B latency", "latency", 8), ("windows of 8 B", "bw", 8)):
+        for how, settings in (("", ""), (", no stream wait", "RANKWIRE_STREAM_WAIT=off")):
+            mine, theirs = later(through_mpi, test, "DH", size, settings), later(peer, test, "DH", size, *UCX)
+            yield Row(f"device to host {name} through MPI{how} / UCX", mine, theirs)
     mine = later(ours, "bw", "host,device", MID, "shm-pipeline")
     yield Row("host to device 16 MiB / UCX", mine, later(peer, "bw", "HD", MID, *UCX))
 
@@ -174,6 +179,11 @@ def one_sided_rows() -> Iterator[Row]:
             mine = later(ours, verb, memory, size, path, settings, options)
             theirs = later(nixl, verb, device, count, size, *setups)
             yield Row(f"{name}, {memory}, {path} / NIXL", later(mine, "latency_us"), theirs)
+            if not settings:
+                shim = later(our_nixl, verb, device, count, size)
+                yield Row(f"{name}, {memory}, rankwire.nixl / NIXL", shim, theirs)
+            if count > 1 and memory == "device" and not settings:
+                yield Row(f"{name}, submitting / all", later(mine, "enqueue_us"), later(mine, "latency_us"))
             if memory == "device" and size > 8:
                 whole = later(ours, "bw", memory, BIG, path, settings)
                 yield Row(f"{verb} {count:,} × {size:,} B, {path} / a contiguous message", mine, whole)
