@@ -316,8 +316,8 @@ pub(crate) trait Accelerator: Send + Sync {
     unsafe fn copy(&self, stream: StreamId, to: End<'_>, from: End<'_>, len: u64) -> Result<()>;
 
     /// Queues from one to [`MAX_BURST`] copies, which may run in any order. `hosts` says whether their
-    /// destinations, and whether their sources, are host memory. Unless `on_cores`, it avoids the
-    /// device's cores where it can.
+    /// destinations, and whether their sources, are host memory. If the device is `contended`, it
+    /// avoids where it can what must take turns with other processes.
     ///
     /// # Safety
     /// As for [`copy`](Self::copy), and host memory is pinned.
@@ -326,7 +326,7 @@ pub(crate) trait Accelerator: Send + Sync {
         stream: StreamId,
         hosts: [bool; 2],
         copies: &[ShortCopy],
-        _on_cores: bool,
+        _contended: bool,
     ) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { copy_each(self, stream, hosts, copies) }

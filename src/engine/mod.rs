@@ -363,7 +363,7 @@ impl State {
             self.answer_triggers();
         }
         // Shutdown also waits for what makes no news, such as the last frame leaving.
-        self.protocol.news += u64::from(self.closed && self.protocol.is_closing_due());
+        self.protocol.news += u64::from(self.closed && (moved || self.protocol.is_closing_due()));
         if moved {
             self.activity += 1;
             if !self.protocol.ended.is_empty() {

@@ -26,6 +26,7 @@ pub(super) struct Bursts {
     gathered: [Gathered; 3],
     /// The other copies of each launched burst, by the token of its last.
     riders: FxHashMap<Token, Vec<Token>>,
+    contention: Contention,
 }
 
 #[derive(Default)]
@@ -35,7 +36,6 @@ struct Gathered {
     bytes: u64,
     /// Whether a copy has come since the last flush.
     grown: bool,
-    contention: Contention,
 }
 
 impl Bursts {
@@ -81,17 +81,17 @@ impl Bursts {
 
     /// Queues what has been gathered for `direction`.
     pub fn launch(&mut self, streams: &mut CopyStreams, direction: Direction) {
-        let Gathered { copies, tokens, bytes, contention, .. } =
-            &mut self.gathered[direction as usize];
+        let Gathered { copies, tokens, bytes, .. } = &mut self.gathered[direction as usize];
         let Some(last) = tokens.pop() else { return };
         let hosts =
             [matches!(direction, Direction::ToHost), matches!(direction, Direction::FromHost)];
         let (device, stream) = (&streams.device, streams.stream(direction));
-        // Any copy between device buffers runs on the device's cores.
-        let on_cores = hosts == [false; 2]
-            || copies.len() >= SHARED_CALL_FROM && contention.try_cores(last, Instant::now());
+        // Only copies from the host have a choice.
+        let contended = hosts[1]
+            && copies.len() >= SHARED_CALL_FROM
+            && !self.contention.try_sharing(last, Instant::now());
         // SAFETY: the promise made to `gather`.
-        let queued = unsafe { device.copy_many(stream, hosts, copies, on_cores) };
+        let queued = unsafe { device.copy_many(stream, hosts, copies, contended) };
         copies.clear();
         *bytes = 0;
         streams.report(direction, last, queued, true);
@@ -102,15 +102,10 @@ impl Bursts {
 
     /// Like [`CopyStreams::poll`].
     pub fn poll(&mut self, streams: &mut CopyStreams, ended: &mut Vec<(Token, Result<()>)>) {
-        let watching = self.gathered.iter().any(|it| it.contention.watched.is_some());
-        let (first, asked) = (ended.len(), watching.then(Instant::now));
+        let (first, asked) = (ended.len(), self.contention.watched.map(|_| Instant::now()));
         streams.poll(ended);
         if let Some(asked) = asked {
-            for (gathered, direction) in self.gathered.iter_mut().zip(Direction::ALL) {
-                // Copies to the host lose little without the cores, so they give way first.
-                let patient = !matches!(direction, Direction::ToHost);
-                gathered.contention.review(asked, ended[first..].iter().map(|it| it.0), patient);
-            }
+            self.contention.review(asked, ended[first..].iter().map(|(token, _)| *token));
         }
         if !self.riders.is_empty() {
             for (token, outcome) in ended.split_off(first) {
@@ -121,8 +116,8 @@ impl Bursts {
     }
 }
 
-/// Notices that bursts wait for the device's cores, which another process or the program's kernels
-/// have. The copy engines are then sooner.
+/// Notices that bursts wait for another process to give up the device. A call for each copy, which does
+/// not, is then sooner.
 #[derive(Default)]
 struct Contention {
     /// A burst that has not ended, and when it was launched.
@@ -140,8 +135,8 @@ impl Contention {
 
     const PAUSE: Duration = Duration::from_millis(100);
 
-    /// Whether the burst `token` should use the cores.
-    fn try_cores(&mut self, token: Token, now: Instant) -> bool {
+    /// Whether the burst `token` should be one call.
+    fn try_sharing(&mut self, token: Token, now: Instant) -> bool {
         if self.paused_until.is_some_and(|until| now < until) {
             return false;
         }
@@ -149,16 +144,15 @@ impl Contention {
         true
     }
 
-    /// Takes the copies that had `ended` when the device was `asked`. Unless `patient`, one late
-    /// burst is enough for a pause.
-    fn review(&mut self, asked: Instant, mut ended: impl Iterator<Item = Token>, patient: bool) {
+    /// Takes the copies that had `ended` when the device was `asked`.
+    fn review(&mut self, asked: Instant, mut ended: impl Iterator<Item = Token>) {
         let Some((token, launched)) = self.watched else { return };
         if ended.any(|ended| ended == token) {
             self.watched = None;
         } else if asked > launched + Self::LATE {
             self.watched = None;
             let last = self.last_late.replace(asked);
-            if !patient || last.is_some_and(|last| launched < last + Self::REPEATED) {
+            if last.is_some_and(|last| launched < last + Self::REPEATED) {
                 self.paused_until = Some(asked + Self::PAUSE);
             }
         }
@@ -170,13 +164,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_bursts_that_are_late_twice_in_a_short_time_pause_the_kernel() {
+    fn only_bursts_that_are_late_twice_in_a_short_time_bring_a_pause() {
         let (mut contention, start) = (Contention::default(), Instant::now());
         let mut burst = |launched, asked, has_ended: bool| {
             let at = |micros| start + Duration::from_micros(micros);
-            let by_kernel = contention.try_cores(7, at(launched));
-            contention.review(at(asked), has_ended.then_some(7).into_iter(), true);
-            by_kernel
+            let shared = contention.try_sharing(7, at(launched));
+            contention.review(at(asked), has_ended.then_some(7).into_iter());
+            shared
         };
         // The host may have been away, so an end that is seen late says nothing.
         assert!(burst(0, 900, true) && burst(1000, 1900, true));

@@ -118,6 +118,23 @@ fn waiting_for_a_rank_that_has_left_is_an_error() {
 }
 
 #[test]
+fn a_peer_hears_of_a_shutdown_that_begins_amid_a_burst() {
+    job(2).run(|r| {
+        let world = r.form(Link::Shm, |config| config).world;
+        if r.rank() == 0 {
+            let buffer = r.stream().upload(&[0u8; 8]).unwrap();
+            let _open = [1, 2].map(|tag| world.irecv(vec![0u8], 1, tag));
+            r.stream().launch_emulated(|| std::thread::sleep(millis(100))).unwrap();
+            drop(world.isend(buffer, 1, 3));
+            fails(world.shutdown(), ErrorKind::Leftovers, &["unsent"]);
+        } else {
+            fails(world.recv(&mut [0u8], 0, 4), ErrorKind::PeerLeft, &["rank 0"]);
+            fails(world.shutdown(), ErrorKind::Leftovers, &["unreceived"]);
+        }
+    });
+}
+
+#[test]
 fn calls_after_shutdown_are_errors() {
     job(2).run(|r| {
         for link in Link::HOST {

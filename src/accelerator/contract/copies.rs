@@ -124,7 +124,7 @@ pub fn every_length_goes_between_all_placements(rig: &Rig) {
 
 pub fn bursts_move_every_length_and_alignment(rig: &Rig) {
     use Placement::{Device, Pinned};
-    for (prepared, on_cores) in [(false, false), (false, true), (true, true)] {
+    for (prepared, contended) in [(false, true), (true, false)] {
         if prepared {
             rig.device().prepare().unwrap();
         }
@@ -146,7 +146,7 @@ pub fn bursts_move_every_length_and_alignment(rig: &Rig) {
                 }));
                 let hosts = [to.host, from.host];
                 // SAFETY: the bytes lie in the two buffers, and the copies are waited for.
-                unsafe { rig.device().copy_many(rig.stream(), hosts, &copies, on_cores) }.unwrap();
+                unsafe { rig.device().copy_many(rig.stream(), hosts, &copies, contended) }.unwrap();
                 rig.device().synchronize(rig.stream()).unwrap();
                 let got = if to.host { view(to.span).to_vec() } else { rig.read(to.span) };
                 assert_same(&got, &to.bytes, &copies);

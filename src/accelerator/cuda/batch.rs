@@ -1,5 +1,5 @@
 //! Has the driver make many copies in one call. That takes a quarter of the time of a call for each, and
-//! unlike `burst.cu` it needs no code loaded.
+//! unlike a kernel it needs no room on the GPU, which a kernel that waits for these bytes may have filled.
 
 use std::ffi::c_void;
 use std::ptr::NonNull;

@@ -1,4 +1,5 @@
-// Makes many short copies in one launch. After a change, run build-ptx.sh; burst.rs mirrors the structs.
+// Makes many short copies between device buffers in one launch.
+// After a change, run build-ptx.sh; burst.rs mirrors the structs.
 
 typedef unsigned long long u64;
 

@@ -2,7 +2,6 @@
 
 use cudarc::driver::sys::CUstream;
 
-use super::alloc::device_view;
 use super::driver::{Context, launch};
 use crate::Result;
 use crate::accelerator::{MAX_BURST, ShortCopy};
@@ -13,6 +12,9 @@ const THREADS: u32 = 256;
 
 /// A block copies this many bytes with one aligned access by each thread.
 const BLOCK: u64 = 16 * THREADS as u64;
+
+/// This many fill the largest GPU.
+const MAX_BLOCKS: u64 = 2048;
 
 #[repr(C)]
 struct Burst {
@@ -29,19 +31,12 @@ impl BurstKernel {
     }
 
     /// # Safety
-    /// As for `Accelerator::copy_many`. The kernel's context is current.
-    pub unsafe fn launch(
-        &self,
-        stream: CUstream,
-        hosts: [bool; 2],
-        copies: &[ShortCopy],
-    ) -> Result<()> {
-        let blocks = copies.iter().map(|copy| copy.len.div_ceil(BLOCK)).max().unwrap_or(1);
+    /// As for `Accelerator::copy_many`, between device buffers. The kernel's context is current.
+    pub unsafe fn launch(&self, stream: CUstream, copies: &[ShortCopy]) -> Result<()> {
+        let longest = copies.iter().map(|copy| copy.len).max().unwrap_or(1);
+        let blocks = longest.div_ceil(BLOCK).min(MAX_BLOCKS / copies.len() as u64);
         let mut burst = Burst { blocks, copies: [ShortCopy::default(); _] };
-        let seen = |address, host| if host { device_view(address) } else { Ok(address) };
-        for (slot, &ShortCopy { to, from, len }) in burst.copies.iter_mut().zip(copies) {
-            *slot = ShortCopy { to: seen(to, hosts[0])?, from: seen(from, hosts[1])?, len };
-        }
+        burst.copies[..copies.len()].copy_from_slice(copies);
         let grid = blocks as u32 * copies.len() as u32;
         // SAFETY: the kernel takes one `Burst`, and touches only the bytes of its first copies.
         unsafe { launch(self.0, [grid, THREADS], stream, burst) }

@@ -247,21 +247,22 @@ impl Accelerator for Cuda {
         stream: StreamId,
         hosts: [bool; 2],
         copies: &[ShortCopy],
-        on_cores: bool,
+        contended: bool,
     ) -> Result<()> {
         // A kernel that waits for these copies may leave no room for another, and the copy engines need none.
         if copies.len() >= SHARED_CALL_FROM && parking::is_clear() {
             let _alive = self.lifetime.hold()?;
             let active = self.streams.enter(stream)?;
-            // The driver has the cores make a batch from the host, and gains nothing between device buffers.
-            let batches = hosts[0] || hosts[1] && on_cores;
             // SAFETY: as the caller promises, and the stream's context is current.
             unsafe {
-                match active.context.kernels.burst().filter(|_| on_cores) {
+                match (hosts, active.context.kernels.burst()) {
                     _ if active.is_spare() => {}
-                    Some(kernel) => return kernel.launch(active.stream, hosts, copies),
-                    None if batches && batch::copy(active.stream, copies)? => return Ok(()),
-                    None => {}
+                    ([false, false], Some(kernel)) => return kernel.launch(active.stream, copies),
+                    ([false, false], None) => {}
+                    // A batch from the host runs only while this process has its turn on the GPU.
+                    ([_, true], _) if contended => {}
+                    _ if batch::copy(active.stream, copies)? => return Ok(()),
+                    _ => {}
                 }
             }
         }

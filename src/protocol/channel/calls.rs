@@ -7,6 +7,7 @@ use super::{Channel, Round, misuse};
 use crate::memory::Memory;
 use crate::memory::region::Region;
 use crate::protocol::context::ChannelKey;
+use crate::protocol::credit::ENTRY_COST;
 use crate::protocol::request::{Request, State};
 use crate::protocol::wire::Frame;
 use crate::protocol::{Protocol, RequestId};
@@ -72,6 +73,12 @@ impl<N: Fabric, M: Memory> Protocol<N, M> {
         whole: bool,
         ready: bool,
     ) -> Result<RequestId> {
+        // Short rounds end with no pass, so credit may be waiting to be read.
+        let cost = |it: &Channel| it.region.len + it.parts.len() as u64 * ENTRY_COST;
+        let cost = self.channels.open.get(&key).filter(|_| key.sending).map_or(0, cost);
+        if cost > self.endpoint(key.peer).credit.available {
+            self.progress();
+        }
         let id = self.requests.next_id()?;
         let channel = self.channels.open.get_mut(&key).filter(|it| it.round.is_none());
         let channel =
