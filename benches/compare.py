@@ -71,7 +71,8 @@ def main() -> int:
         elif pairs[row.name]:
             print(line(row.name, pairs[row.name]))
     if cut_short:
-        print(f"\nInterrupted after {min(map(len, pairs.values()), default=0)} whole round(s).")
+        rounds = [len(figures) for name, figures in pairs.items() if name not in errors]
+        print(f"\nInterrupted after {min(rounds, default=0)} whole round(s).")
     return int(cut_short or bool(errors))
 
 

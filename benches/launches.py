@@ -36,7 +36,7 @@ PEER_SIZES = {
 def run(*command: object, settings: str = "", with_stderr: bool = False) -> str:
     """Runs a command with `settings` (NAME=VALUE words), and logs it. If it fails, gives no output."""
     words = ["env", *settings.split(), "timeout", "40", *map(str, command)]
-    done = subprocess.run(words, capture_output=True, text=True, check=False)
+    done = subprocess.run(words, capture_output=True, errors="replace", check=False)
     print("$", settings, *command, f"\n{done.stdout}{done.stderr}", file=sys.stderr, flush=True)
     output = done.stdout + done.stderr if with_stderr else done.stdout
     return output if done.returncode == 0 else ""
