@@ -134,7 +134,7 @@ impl Memory for CopyEngine {
         }
         self.scratch.resize(from.len as usize, 0);
         // SAFETY: the contract of `Region`, and the scratch buffer has that length.
-        unsafe { host::gather(self.scratch.as_mut_ptr(), from, 0, from.len) };
+        unsafe { host::gather(self.scratch.as_mut_ptr(), from, 0, from.len, false) };
         &self.scratch
     }
 

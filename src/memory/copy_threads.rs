@@ -14,6 +14,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use super::Move;
 use super::host;
 use super::region::Region;
+use super::slot_stores::SlotStores;
 use crate::types::Token;
 
 /// A message this long would push itself out of the cache, so it is written past the cache.
@@ -62,13 +63,15 @@ impl Share {
 
     /// # Safety
     /// As for [`CopyThreads::copy`], whose job it is part of.
-    unsafe fn copy(self) {
+    unsafe fn copy(self, stores: &mut SlotStores) {
         let Self { buffer, skip, len, slot, inward, bypass } = self;
         // SAFETY: the caller's promise.
         unsafe {
             match inward {
                 true => host::scatter(&buffer, skip, slot as *const u8, len, bypass),
-                false => host::gather(slot as *mut u8, &buffer, skip, len),
+                false => stores.fill(len, |at, len, bypass| {
+                    host::gather((slot + at) as *mut u8, &buffer, skip + at, len, bypass);
+                }),
             }
         }
     }
@@ -82,9 +85,9 @@ struct Backlog {
 }
 
 impl Backlog {
-    fn finish(&self, share: Share) {
+    fn finish(&self, share: Share, stores: &mut SlotStores) {
         // SAFETY: only `Helpers::copy` queues shares, and it does not return while one is unfinished.
-        unsafe { share.copy() };
+        unsafe { share.copy(stores) };
         self.unfinished.fetch_sub(1, Ordering::Release);
     }
 
@@ -116,7 +119,8 @@ impl Helpers {
             let help = move || {
                 // Where this fails, the thread has the CPUs of the one that started it.
                 let _ = sched_setaffinity(None, &cpus);
-                std::iter::from_fn(|| backlog.next()).for_each(|it| backlog.finish(it));
+                let stores = &mut SlotStores::default();
+                std::iter::from_fn(|| backlog.next()).for_each(|it| backlog.finish(it, stores));
             };
             let thread = thread::Builder::new().name("rankwire-copy".into()).spawn(help);
             thread.inspect_err(|error| tracing::warn!("a copy thread did not start: {error}")).ok()
@@ -126,15 +130,15 @@ impl Helpers {
 
     /// # Safety
     /// As for [`CopyThreads::copy`], for each share.
-    unsafe fn copy(&self, shares: impl Iterator<Item = Share>) {
+    unsafe fn copy(&self, shares: impl Iterator<Item = Share>, stores: &mut SlotStores) {
         let Self { queue, backlog, .. } = self;
         for share in shares {
             backlog.unfinished.fetch_add(1, Ordering::Relaxed);
             if let Err(refused) = queue.try_send(share) {
-                backlog.finish(refused.into_inner());
+                backlog.finish(refused.into_inner(), stores);
             }
         }
-        backlog.untaken.try_iter().for_each(|share| backlog.finish(share));
+        backlog.untaken.try_iter().for_each(|share| backlog.finish(share, stores));
         let mut spins = 0..SPINS;
         while backlog.unfinished.load(Ordering::Acquire) > 0 {
             spins.next().map_or_else(thread::yield_now, |_| std::hint::spin_loop());
@@ -150,19 +154,22 @@ pub(crate) struct CopyThreads {
     size: Box<dyn Fn(usize) -> u32 + Send>,
     helpers: Option<Helpers>,
     gathered: Vec<(Share, Token)>,
+    stores: SlotStores,
 }
 
 impl CopyThreads {
     pub fn new(size: impl Fn(usize) -> u32 + Send + 'static) -> Self {
         let cpus = sched_getaffinity(None).unwrap_or_default();
-        Self { cpus, size: Box::new(size), helpers: None, gathered: Vec::new() }
+        let stores = SlotStores::default();
+        Self { cpus, size: Box::new(size), helpers: None, gathered: Vec::new(), stores }
     }
 
-    /// `None` if there are none.
-    fn helpers(&mut self) -> Option<&Helpers> {
+    /// The helpers if they are `wanted` and there are any, and the caller's stores.
+    fn copiers(&mut self, wanted: bool) -> (Option<&Helpers>, &mut SlotStores) {
         let count = || (self.size)(self.cpus.count() as usize).saturating_sub(1);
-        let helpers = self.helpers.get_or_insert_with(|| Helpers::start(count(), self.cpus));
-        (!helpers.threads.is_empty()).then_some(helpers)
+        let start = || Helpers::start(count(), self.cpus);
+        let helpers = wanted.then(|| &*self.helpers.get_or_insert_with(start));
+        (helpers.filter(|it| !it.threads.is_empty()), &mut self.stores)
     }
 
     /// Makes the whole copy before it returns.
@@ -172,14 +179,15 @@ impl CopyThreads {
     /// nothing else writes the source or uses the destination.
     pub(super) unsafe fn copy(&mut self, job: &Move<'_>) {
         let long = job.total >= SHARED_FROM && job.len > SHARE;
-        let Some(helpers) = long.then(|| self.helpers()).flatten() else {
+        let (helpers, stores) = self.copiers(long);
+        let Some(helpers) = helpers else {
             // SAFETY: the caller's promise.
-            return unsafe { Share::of(job, 0, job.len).copy() };
+            return unsafe { Share::of(job, 0, job.len).copy(stores) };
         };
         let len = job.len.div_ceil(MAX_SHARES as u64).next_multiple_of(SHARE);
         let share = |at| Share::of(job, at, len.min(job.len - at));
         // SAFETY: the caller's promise.
-        unsafe { helpers.copy((0..job.len).step_by(len as usize).map(share)) }
+        unsafe { helpers.copy((0..job.len).step_by(len as usize).map(share), stores) }
     }
 
     /// Keeps the copy of a whole message for [`flush`](Self::flush), if helpers may then take it.
@@ -202,9 +210,9 @@ impl CopyThreads {
         let shares = gathered.drain(..).map(|(share, _)| share);
         // SAFETY: the promise made to `gather`.
         unsafe {
-            match many.then(|| self.helpers()).flatten() {
-                Some(helpers) => helpers.copy(shares),
-                None => shares.for_each(|share| share.copy()),
+            match self.copiers(many) {
+                (Some(helpers), stores) => helpers.copy(shares, stores),
+                (None, stores) => shares.for_each(|share| share.copy(stores)),
             }
         }
         self.gathered = gathered;

@@ -17,6 +17,7 @@ pub(crate) mod readiness;
 pub(crate) mod reduction;
 pub(crate) mod region;
 pub(crate) mod registry;
+mod slot_stores;
 
 use self::reduction::{Operands, Reduction};
 use self::region::{DeviceIndex, Region};
