@@ -17,7 +17,7 @@ use super::region::Region;
 use super::slot_stores::SlotStores;
 use crate::types::Token;
 
-/// A message this long would push itself out of the cache, so it is written past the cache.
+/// A message this long would push itself out of the cache, so it is received past the cache.
 const BYPASS_CACHE_FROM: u64 = 4 << 20;
 
 /// A shorter message is over before a sleeping helper could join in.
@@ -46,6 +46,7 @@ struct Share {
     len: u64,
     slot: u64,
     inward: bool,
+    /// Whether an inward copy writes past the cache.
     bypass: bool,
 }
 
@@ -69,9 +70,10 @@ impl Share {
         unsafe {
             match inward {
                 true => host::scatter(&buffer, skip, slot as *const u8, len, bypass),
-                false => stores.fill(len, |at, len, bypass| {
-                    host::gather((slot + at) as *mut u8, &buffer, skip + at, len, bypass);
+                false if host::has_long_runs(&buffer) => stores.fill(len, |at, len, streamed| {
+                    host::gather((slot + at) as *mut u8, &buffer, skip + at, len, streamed);
                 }),
+                false => host::gather(slot as *mut u8, &buffer, skip, len, false),
             }
         }
     }

@@ -7,6 +7,11 @@ use super::region::Region;
 /// Shorter runs are too few whole cache lines to stream.
 const STREAMED_FROM: usize = 4096;
 
+/// Whether `bypass` would apply to a usual run of `region`.
+pub(super) fn has_long_runs(region: &Region) -> bool {
+    region.layout.as_ref().is_none_or(|it| it.bytes() / STREAMED_FROM >= it.run_count())
+}
+
 /// Copies the bytes of `from` at `skip..skip + len` to the address `to`. With `bypass`, long runs
 /// are written past the cache.
 ///

@@ -3,7 +3,8 @@
 //! A slot's lines are in the cache of the core that read them last. Where that core is on another die
 //! or socket, taking them back and handing them over again is slower than going through memory. Where
 //! it shares a cache with this one, it is faster. A virtual machine hides which is the case, and
-//! threads move, so a copy now and then times both kinds of store.
+//! threads move, so a copy now and then times both kinds of store. The choice holds for all of the
+//! thread's destinations, and follows those that get the most bytes.
 
 use std::time::{Duration, Instant};
 
@@ -16,11 +17,12 @@ const TRIAL_EVERY: u64 = 2 << 20;
 /// The most that a trial copies with each kind of store.
 const SAMPLE: u64 = 32 << 10;
 
-/// Non-temporal stores must take a third less time, and save this much for each KiB. A trial does not
-/// see that they cost the reader a trip to memory.
-const READERS_COST: Duration = Duration::from_nanos(50);
+/// A trial does not see that non-temporal stores cost the reader a trip to memory. So they must take a
+/// third less time, and save the first of these times plus the second for each KiB.
+const READERS_COST: Duration = Duration::from_nanos(800);
+const READERS_COST_PER_KIB: Duration = Duration::from_nanos(25);
 
-/// So many trials in a row turn a settled choice, and one that was interrupted does not.
+/// This many contrary trials in a row reverse a settled choice, so one interrupted trial cannot.
 const MAX_LEAD: i8 = 3;
 
 #[derive(Default)]
@@ -54,7 +56,8 @@ impl SlotStores {
     }
 
     fn judge(&mut self, sample: u64, streamed: Duration, cached: Duration) {
-        let margin = (streamed / 2).max(READERS_COST * (sample >> 10) as u32);
+        let margin =
+            (streamed / 2).max(READERS_COST + READERS_COST_PER_KIB * (sample >> 10) as u32);
         let vote = if streamed + margin < cached { 1 } else { -1 };
         *self = Self { since_trial: 0, lead: (self.lead + vote).clamp(1 - MAX_LEAD, MAX_LEAD) };
     }
@@ -87,6 +90,17 @@ mod tests {
             }
         }
         assert_eq!(trials, 4);
+    }
+
+    #[test]
+    fn trials_choose_the_kind_of_store_that_does_not_stall() {
+        let mut stores = SlotStores::default();
+        for quick in [true, false] {
+            let stall = |bypass| Duration::from_millis(if bypass == quick { 0 } else { 20 });
+            (0..10)
+                .for_each(|_| stores.fill(TRIAL_EVERY, |_, _, it| std::thread::sleep(stall(it))));
+            assert_eq!(parts(&mut stores, STREAMED_FROM), [(0, STREAMED_FROM, quick)]);
+        }
     }
 
     #[test]
