@@ -44,7 +44,12 @@ pub const UNKNOWN: &str = "Run the check again with RANKWIRE_LOG=debug, and send
     --json report to rankwire's maintainers.";
 
 /// Words of the library's errors and fallback reasons, each with its cure. The first match counts.
-const CURES: [(&str, &str); 13] = [
+const CURES: [(&str, &str); 14] = [
+    (
+        "needs a GPU",
+        "Give that rank a GPU: see its CUDA_VISIBLE_DEVICES and the launcher's GPU options, and start \
+         no more ranks on a node than it has GPUs for. `--memory host` leaves GPUs out.",
+    ),
     (
         "does not offer FI_HMEM",
         "GPUDirect needs an RDMA NIC, a libfabric that was configured --with-cuda, and either \

@@ -131,7 +131,7 @@ fn a_rank_that_ends_is_reported_and_the_rest_are_checked() {
 fn memory_that_cannot_be_had_is_skipped() {
     let report = report(&run(&format!("{CHECK} --memory device --json")), 0);
     assert_eq!(outline(&report)[1], "[0,1] node device skipped");
-    assert_problem(&report["trials"][1], "device memory needs a GPU", "--memory");
+    assert_problem(&report["trials"][1], "device memory needs a GPU", "CUDA_VISIBLE_DEVICES");
 }
 
 #[test]
