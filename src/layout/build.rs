@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use super::piece_list::{PAGE_NUMBERS, PIECES};
 use super::{Dimension, Layout, MAX_DIMENSIONS, Piece, PieceList, Shape, invalid};
 use crate::{Error, Result};
 
@@ -59,26 +60,32 @@ impl Layout {
     /// [`InvalidLayout`](crate::ErrorKind::InvalidLayout) if a page overflows the address space.
     pub fn pages(page_size: usize, indices: impl IntoIterator<Item = usize>) -> Result<Self> {
         // A page list is new for every transfer and may be long, so this is the bare loop.
-        let (size, indices) = (page_size as u64, indices.into_iter());
+        let (size, mut indices) = (page_size as u64, indices.into_iter());
         let Some(most) = (LIMIT as u64).checked_div(size) else { return Self::from_spans([]) };
-        let (mut pieces, mut low, mut high) = (PieceList::with_room_for(&indices), u64::MAX, 0);
-        for (entry, page) in (0..).zip(indices.map(|page| page as u64)) {
+        let (most, mut numbers) =
+            (most.min(1 << 32) as usize, PAGE_NUMBERS.with_room_for(&indices));
+        let (mut low, mut high, mut unfit) = (u32::MAX, 0, None);
+        numbers.extend(indices.by_ref().enumerate().map_while(|(entry, page)| {
             if page.max(entry) >= most {
-                return Err(invalid(format!(
-                    "entry {entry} (page {page} of {size} bytes) overflows"
-                )));
+                unfit = Some(page);
+                return None;
             }
-            (low, high) = (low.min(page), high.max(page));
-            pieces.push(Piece { offset: (page * size) as i64, end: (entry + 1) * size });
+            (low, high) = (low.min(page as u32), high.max(page as u32));
+            Some(page as u32)
+        }));
+        if unfit.is_some() {
+            let all = numbers.iter().map(|&page| page as usize).chain(unfit).chain(indices);
+            let size = i128::from(size);
+            return Self::from_spans(all.map(|page| (size.saturating_mul(page as i128), size)));
         }
-        if pieces.is_empty() {
+        if numbers.is_empty() {
             return Self::from_spans([]);
         }
         Ok(Self(Arc::new(Shape {
             id: next_id(),
-            extent: (low * size) as i64..((high + 1) * size) as i64,
-            bytes: pieces.len() as u64 * size,
-            pieces,
+            extent: (u64::from(low) * size) as i64..((u64::from(high) + 1) * size) as i64,
+            bytes: numbers.len() as u64 * size,
+            pieces: PieceList::Pages { size, numbers },
             dimensions: Vec::new(),
             uniform: Some(size),
             alignment: alignment(size),
@@ -192,7 +199,7 @@ impl Layout {
 impl Shape {
     fn from_spans(spans: impl IntoIterator<Item = (i128, i128)>) -> Result<Self> {
         let spans = spans.into_iter();
-        let (mut pieces, mut entries) = (PieceList::with_room_for(&spans), Vec::new());
+        let (mut pieces, mut entries) = (PIECES.with_room_for(&spans), Vec::new());
         const MOST: i64 = LIMIT as i64;
         let (mut bytes, mut bits, mut low, mut high) = (0, 0, MOST, -MOST);
         let (mut shortest, mut longest) = (MOST, 0);
@@ -222,7 +229,7 @@ impl Shape {
         Ok(Self {
             id: next_id(),
             extent: if pieces.is_empty() { 0..0 } else { low..high },
-            pieces,
+            pieces: PieceList::Any(pieces),
             dimensions: Vec::new(),
             uniform: (shortest == longest).then_some(longest as u64),
             alignment: alignment(bits),

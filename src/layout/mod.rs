@@ -1,6 +1,7 @@
 //! Which bytes of a buffer make up a message.
 
 mod build;
+mod kept;
 mod overlap;
 mod piece_list;
 mod runs;
@@ -11,8 +12,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-pub(crate) use self::piece_list::Piece;
-use self::piece_list::PieceList;
+pub(crate) use self::piece_list::{Piece, PieceList};
 use crate::{Error, ErrorKind, Result};
 
 /// The most dimensions that a layout keeps; beyond that the innermost are spelt out as pieces.
@@ -66,23 +66,40 @@ pub(crate) struct Dimension {
 impl Shape {
     /// The bytes in one repetition of the pieces.
     pub fn unit(&self) -> u64 {
-        self.pieces.last().map_or(0, |piece| piece.end)
+        self.pieces.len().checked_sub(1).map_or(0, |last| self.pieces.get(last).1.end)
     }
 
     /// The offset and length of each piece.
     pub fn spans(&self) -> impl Iterator<Item = (i64, u64)> + '_ {
-        self.pieces.iter().scan(0, |start, piece| {
-            Some((piece.offset, piece.end - std::mem::replace(start, piece.end)))
+        (0..self.pieces.len()).map(|index| {
+            let (offset, bytes) = self.pieces.get(index);
+            (offset, bytes.end - bytes.start)
         })
     }
 
-    /// The offset of each piece from `origin`, in whole pages of `size` bytes.
-    pub fn page_numbers(&self, origin: i64, size: u64) -> impl Iterator<Item = usize> + '_ {
-        // Pages are usually a power of two long, and a shift is far quicker than a division.
-        let shift = size.is_power_of_two().then(|| size.trailing_zeros());
-        let number =
-            move |offset: u64| shift.map_or_else(|| offset / size, |shift| offset >> shift);
-        self.pieces.iter().map(move |piece| number(piece.offset.abs_diff(origin)) as usize)
+    /// Calls `is_it` with the offset of each piece from `origin`, in whole pages of `size` bytes. Stops
+    /// when that gives true, and gives that piece's index.
+    #[inline]
+    pub fn find_page(
+        &self,
+        origin: i64,
+        size: u64,
+        mut is_it: impl FnMut(usize) -> bool,
+    ) -> Option<usize> {
+        match &self.pieces {
+            PieceList::Pages { size: own, numbers }
+                if *own == size && origin.unsigned_abs().is_multiple_of(size) =>
+            {
+                let first = origin / size as i64;
+                numbers.iter().position(|&page| is_it(i64::from(page).abs_diff(first) as usize))
+            }
+            _ => {
+                // Pages are usually a power of two long, and a shift is far quicker than a division.
+                let shift = size.is_power_of_two().then(|| size.trailing_zeros());
+                let number = |at: u64| shift.map_or_else(|| at / size, |shift| at >> shift);
+                self.spans().position(|(at, _)| is_it(number(at.abs_diff(origin)) as usize))
+            }
+        }
     }
 
     /// Names a piece as the caller counted it.

@@ -1,6 +1,6 @@
 //! Finds the entry or dimension that makes a layout unfit.
 
-use super::{Dimension, Layout, Shape};
+use super::{Dimension, Layout, PieceList, Shape};
 
 /// The most runs that are listed to tell whether interleaved dimensions meet.
 const MAX_LISTED: u64 = 1 << 22;
@@ -66,11 +66,17 @@ fn is_list_of_distinct_pages(shape: &Shape) -> bool {
         return false;
     }
     let (mut taken, origin) = (vec![0u64; words as usize], shape.extent.start);
-    shape.page_numbers(origin, size).zip(shape.pieces.iter()).all(|(page, piece)| {
+    let is_repeated = |page: usize| {
         let (word, bit) = (&mut taken[page / 64], 1 << (page % 64));
         *word ^= bit;
-        *word & bit != 0 && page as u64 * size == piece.offset.abs_diff(origin)
-    })
+        *word & bit == 0
+    };
+    let is_page = |(at, _): (i64, u64)| match at.abs_diff(origin) {
+        at if size.is_power_of_two() => at & (size - 1) == 0,
+        at => at.is_multiple_of(size),
+    };
+    (matches!(shape.pieces, PieceList::Pages { .. }) || shape.spans().all(is_page))
+        && shape.find_page(origin, size, is_repeated).is_none()
 }
 
 /// How far a dimension carries its last repetition from its first.

@@ -1,12 +1,9 @@
-//! The pieces of a layout. The memory of a long list is used again.
-//!
-//! A page list is new for every transfer. Allocators give that much memory back to the system, and to
-//! fault it in again takes longer than all else in starting the transfer.
+//! The pieces of a layout.
 
-use std::ops::{Deref, DerefMut, RangeInclusive};
-use std::sync::LazyLock;
+use std::borrow::Cow;
+use std::ops::Range;
 
-use crossbeam::queue::ArrayQueue;
+use super::kept::{Kept, Shelf};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
@@ -16,46 +13,72 @@ pub(crate) struct Piece {
     pub end: u64,
 }
 
-/// The capacities that are kept: from 64 KiB to 4 MiB.
-const KEPT: RangeInclusive<usize> = 1 << 12..=1 << 18;
-
-static SPARE: LazyLock<ArrayQueue<Vec<Piece>>> = LazyLock::new(|| ArrayQueue::new(4));
+pub(super) static PIECES: Shelf<Piece> = Shelf::new();
+pub(super) static PAGE_NUMBERS: Shelf<u32> = Shelf::new();
 
 #[derive(Clone)]
-pub(crate) struct PieceList(Vec<Piece>);
+pub(crate) enum PieceList {
+    Any(Kept<Piece>),
+    /// A quarter as long, which matters because a long list takes longer to check and upload than a
+    /// GPU takes to copy its pages.
+    Pages {
+        size: u64,
+        numbers: Kept<u32>,
+    },
+}
 
 impl PieceList {
-    /// An empty list with room for what `entries` will give, unless that claims to be huge.
-    pub fn with_room_for(entries: &impl Iterator) -> Self {
-        let (least, most) = entries.size_hint();
-        let room = most.filter(|&most| most <= 1 << 20).unwrap_or(least.min(1 << 20));
-        let spare = KEPT.contains(&room).then(|| SPARE.pop()).flatten();
-        let fitting = spare.filter(|it| (room..=4 * room).contains(&it.capacity()));
-        Self(fitting.unwrap_or_else(|| Vec::with_capacity(room)))
-    }
-}
-
-impl Drop for PieceList {
-    fn drop(&mut self) {
-        if KEPT.contains(&self.0.capacity()) {
-            self.0.clear();
-            SPARE.force_push(std::mem::take(&mut self.0));
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Any(pieces) => pieces.len(),
+            Self::Pages { numbers, .. } => numbers.len(),
         }
     }
-}
 
-impl Deref for PieceList {
-    type Target = Vec<Piece>;
-
-    #[inline]
-    fn deref(&self) -> &Vec<Piece> {
-        &self.0
+    /// The offset of the piece at `index`, and which bytes of them all it holds.
+    #[inline(always)]
+    pub fn get(&self, index: usize) -> (i64, Range<u64>) {
+        match self {
+            Self::Any(pieces) => {
+                let start = index.checked_sub(1).map_or(0, |before| pieces[before].end);
+                (pieces[index].offset, start..pieces[index].end)
+            }
+            Self::Pages { size, numbers } => {
+                let start = index as u64 * size;
+                ((u64::from(numbers[index]) * size) as i64, start..start + size)
+            }
+        }
     }
-}
 
-impl DerefMut for PieceList {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut Vec<Piece> {
-        &mut self.0
+    /// The index of the piece that holds byte `at` of them all.
+    pub fn holder_of(&self, at: u64) -> usize {
+        match self {
+            Self::Any(pieces) => pieces.partition_point(|piece| piece.end <= at),
+            Self::Pages { size, .. } => (at / size) as usize,
+        }
+    }
+
+    /// The form that peers are sent.
+    pub fn spelt_out(&self) -> Cow<'_, Kept<Piece>> {
+        match self {
+            Self::Any(pieces) => Cow::Borrowed(pieces),
+            Self::Pages { size, numbers } => {
+                let mut pieces = PIECES.with_room_for(&numbers.iter());
+                pieces.extend(numbers.iter().enumerate().map(|(index, &page)| Piece {
+                    offset: (u64::from(page) * size) as i64,
+                    end: (index as u64 + 1) * size,
+                }));
+                Cow::Owned(pieces)
+            }
+        }
+    }
+
+    /// The form that the copy kernel reads.
+    pub fn as_bytes(&self) -> &[u8] {
+        match self {
+            Self::Any(pieces) => bytemuck::cast_slice(pieces),
+            Self::Pages { numbers, .. } => bytemuck::cast_slice(numbers),
+        }
     }
 }

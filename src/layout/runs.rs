@@ -29,7 +29,7 @@ impl Layout {
         if left > 0 {
             let mut repetition = skip / shape.unit();
             runs.within = skip % shape.unit();
-            runs.piece = shape.pieces.partition_point(|piece| piece.end <= runs.within);
+            runs.piece = shape.pieces.holder_of(runs.within);
             for (step, dimension) in runs.steps.iter_mut().zip(&shape.dimensions) {
                 *step = repetition % dimension.count;
                 repetition /= dimension.count;
@@ -59,18 +59,17 @@ impl Runs<'_> {
 impl Iterator for Runs<'_> {
     type Item = (i64, u64);
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<(i64, u64)> {
         if self.left == 0 {
             return None;
         }
         let pieces = &self.shape.pieces;
-        let piece = pieces[self.piece];
-        let start = self.piece.checked_sub(1).map_or(0, |before| pieces[before].end);
-        let offset = self.origin + piece.offset + (self.within - start) as i64;
-        let len = (piece.end - self.within).min(self.left);
+        let (offset, bytes) = pieces.get(self.piece);
+        let offset = self.origin + offset + (self.within - bytes.start) as i64;
+        let len = (bytes.end - self.within).min(self.left);
         self.left -= len;
-        self.within = piece.end;
+        self.within = bytes.end;
         self.piece += 1;
         if self.piece == pieces.len() {
             self.next_repetition();

@@ -18,7 +18,20 @@ struct Model {
 impl Model {
     fn build(&self) -> Result<Layout> {
         let repeat = |layout: Layout, &(count, stride)| layout.repeat(count, stride);
-        self.repeats.iter().try_fold(Layout::pieces(self.pieces.clone())?, repeat)
+        self.repeats.iter().try_fold(self.unit()?, repeat)
+    }
+
+    /// Pieces that are pages are built as such, since those are kept in another form.
+    fn unit(&self) -> Result<Layout> {
+        let size = self.pieces.first().map_or(0, |piece| piece.1);
+        let page = |&(at, len): &(isize, usize)| {
+            let at = usize::try_from(at).ok().filter(|at| len == size && at.is_multiple_of(size));
+            at?.checked_div(size)
+        };
+        match self.pieces.iter().map(page).collect::<Option<Vec<_>>>() {
+            Some(pages) => Layout::pages(size, pages),
+            None => Layout::pieces(self.pieces.clone()),
+        }
     }
 
     fn offsets(&self) -> Vec<isize> {
@@ -33,6 +46,9 @@ impl Model {
 
 fn models() -> impl Strategy<Value = Model> {
     let model = |(pieces, repeats)| Model { pieces, repeats };
+    let pages = |(size, numbers): (usize, Vec<isize>)| {
+        Vec::from_iter(numbers.into_iter().map(|page| (page * size as isize, size)))
+    };
     let round = (0..5usize, -3..6i32)
         .prop_map(|(count, power)| (count, (power.signum() << power.abs()) as isize));
     prop_oneof![
@@ -42,6 +58,7 @@ fn models() -> impl Strategy<Value = Model> {
             vec(((0..8isize).prop_map(|at| at * 4), prop_oneof![Just(4), Just(8)]), 1..3),
             vec(round, 0..5)
         ),
+        ((1..9usize, vec(0..40isize, 1..9)).prop_map(pages), vec((0..4usize, -80..400isize), 0..2)),
         // More dimensions than a layout keeps.
         (vec((0..50isize, 0..3usize), 1..3), vec((Just(2), -9000..9000isize), 8..11)),
     ]
@@ -117,7 +134,7 @@ proptest! {
                 offsets.iter().copied().eq(start as isize..start as isize + offsets.len() as isize)
             );
         }
-        let rebuilt = Layout::from_parts(&shape.pieces, &shape.dimensions).unwrap();
+        let rebuilt = Layout::from_parts(&shape.pieces.spelt_out(), &shape.dimensions).unwrap();
         prop_assert_eq!(walk(&rebuilt, 0, usize::MAX), offsets);
     }
 
@@ -274,4 +291,15 @@ fn vast_layouts_are_checked_without_listing_their_runs() {
     woven.check_disjoint().unwrap();
     let knotted = Layout::strided(0, 1, &[(2, 5), (1 << 40, 4)]).unwrap();
     assert!(refusal(knotted.check_disjoint()).contains("too many to check"));
+}
+
+#[test]
+fn page_numbers_beyond_32_bits_keep_their_place() {
+    for far in [(1 << 32) - 1, 1 << 32, (1 << 32) + 7] {
+        let layout = Layout::pages(2, [7, far, 3]).unwrap();
+        let far = 2 * far as isize;
+        assert_eq!(walk(&layout, 0, usize::MAX), [14, 15, far, far + 1, 6, 7]);
+        assert_eq!(layout.extent(), 6..far + 2);
+        layout.check_disjoint().unwrap();
+    }
 }

@@ -42,11 +42,11 @@ impl Transfers<'_> {
         })
     }
 
-    fn once(&self, [mine, theirs]: [Vec<usize>; 2]) -> Result<Sample> {
+    fn once(&self, [mine, theirs]: &[Vec<usize>; 2]) -> Result<Sample> {
         let start = Instant::now();
         let (part, lease) = (
-            self.remote.part(&Layout::pages(self.bytes, theirs)?),
-            self.cache.lease(self.bytes, mine)?,
+            self.remote.part(&Layout::pages(self.bytes, theirs.iter().copied())?),
+            self.cache.lease(self.bytes, mine.iter().copied())?,
         );
         let request =
             if self.write { self.agent.iwrite(lease, part) } else { self.agent.iread(part, lease) };
@@ -67,7 +67,7 @@ impl Transfers<'_> {
         let start = Instant::now();
         let work = |thread| {
             let seeds = (0..).take_while(|&seed| seed == 0 || start.elapsed() < duration);
-            seeds.map(|seed| self.once(self.pick(thread, seed))).collect::<Result<Vec<_>>>()
+            seeds.map(|seed| self.once(&self.pick(thread, seed))).collect::<Result<Vec<_>>>()
         };
         let samples = thread::scope(|scope| {
             let spawn = |thread| thread::Builder::new().spawn_scoped(scope, move || work(thread));

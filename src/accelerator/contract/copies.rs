@@ -33,6 +33,8 @@ fn samples() -> Vec<Layout> {
         Layout::strided(0, 20, &deep),
         Layout::pages(4096, shuffled(64)),
         Layout::pages(333, shuffled(700)),
+        Layout::pages(24, shuffled(50)).and_then(|row| row.repeat(90, 1204)),
+        Layout::pages(1000, [7]).and_then(|page| page.repeat(50, 1500)),
         Layout::ranges([100_001..180_000, 3..50_000]),
         Layout::ranges(ragged),
         pairs.repeat(100, 16).and_then(|row| row.repeat(30, 4000)),

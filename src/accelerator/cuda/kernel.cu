@@ -26,6 +26,7 @@ struct Side {
     u64 base, skip;
     u64 pieces;     // none for contiguous bytes; the offset of a single one is part of `base`
     u64 table;      // the address of the pieces, if there are several
+    u64 numbered;   // whether the table has 32-bit page numbers in place of pieces
     Divisor unit;   // the bytes in one repetition of the pieces
     Divisor piece;  // the bytes in each piece, or zero if they differ
     u64 rank;
@@ -71,7 +72,9 @@ static __device__ __forceinline__ Run locate(const Side &side, u64 at) {
     if (side.piece.value != 0) {
         u64 index = divide(at, side.piece);
         at -= index * side.piece.value;
-        return {address + __ldg(&table[index].offset) + at, side.piece.value - at};
+        address += side.numbered ? __ldg((const unsigned *)side.table + index) * side.piece.value
+                                 : __ldg(&table[index].offset);
+        return {address + at, side.piece.value - at};
     }
     u64 low = 0, high = side.pieces - 1, start = 0, end = side.unit.value;
 #pragma unroll 1

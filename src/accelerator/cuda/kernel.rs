@@ -6,7 +6,7 @@ use super::alloc::device_view;
 use super::driver::{Context, launch};
 use crate::Result;
 use crate::accelerator::End;
-use crate::layout::MAX_DIMENSIONS;
+use crate::layout::{MAX_DIMENSIONS, PieceList};
 
 const PTX: &str = concat!(include_str!("kernel.ptx"), "\0");
 
@@ -38,6 +38,7 @@ struct Side {
     skip: u64,
     pieces: u64,
     table: u64,
+    numbered: u64,
     unit: Divisor,
     piece: Divisor,
     rank: u64,
@@ -76,12 +77,13 @@ impl Side {
             let base = if end.host { device_view(start)? } else { start };
             return Ok(Self { base, ..Self::default() });
         };
-        let only = if let [piece] = shape.pieces[..] { piece.offset } else { 0 };
+        let only = if shape.pieces.len() == 1 { shape.pieces.get(0).0 } else { 0 };
         let mut side = Self {
             base: end.base.wrapping_add_signed(only),
             skip: end.skip,
             pieces: shape.pieces.len() as u64,
             table,
+            numbered: matches!(shape.pieces, PieceList::Pages { .. }).into(),
             unit: Divisor::new(shape.unit()),
             piece: shape.uniform.map(Divisor::new).unwrap_or_default(),
             rank: shape.dimensions.len() as u64,

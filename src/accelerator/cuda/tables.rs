@@ -64,7 +64,7 @@ impl Tables {
             entry.used = state.clock;
             return Ok(Some(entry.table.clone()));
         }
-        let bytes: &[u8] = bytemuck::cast_slice(&shape.pieces);
+        let bytes = shape.pieces.as_bytes();
         let (len, stream) = (bytes.len() as u64, state.stream(device)?);
         let table = state.block(device, len.next_power_of_two().max(MIN_BLOCK))?;
         let (to, from) = (End::device(table.address), End::host(bytes.as_ptr() as u64));

@@ -45,9 +45,13 @@ impl Ledger {
             self.taken = bytemuck::allocation::try_zeroed_vec(words).map_err(no_room)?;
             self.page_size = page_size;
         }
-        let clash = self.numbers(pages).enumerate().find(|&(_, page)| !self.toggle(page));
-        if let Some((entry, page)) = clash {
-            self.numbers(pages).take(entry + 1).for_each(|page| _ = self.toggle(page));
+        let shape = pages.shape();
+        if let Some(entry) =
+            shape.find_page(0, page_size as u64, |page| !toggle(&mut self.taken, page))
+        {
+            let numbers = shape.spans().map(|(at, _)| at as usize / page_size);
+            numbers.take(entry + 1).for_each(|page| _ = toggle(&mut self.taken, page));
+            let page = shape.pieces.get(entry).0 as usize / page_size;
             return refuse(format!("page {page} is leased already, or is listed twice"));
         }
         self.leases += 1;
@@ -55,20 +59,19 @@ impl Ledger {
     }
 
     pub fn give_back(&mut self, pages: &Layout) {
-        self.numbers(pages).for_each(|page| _ = self.toggle(page));
+        let kept =
+            pages.shape().find_page(0, self.page_size as u64, |page| toggle(&mut self.taken, page));
+        debug_assert_eq!(kept, None, "every page of a lease is taken");
         self.leases -= 1;
     }
+}
 
-    fn numbers<'a>(&self, pages: &'a Layout) -> impl Iterator<Item = usize> + use<'a> {
-        pages.shape().page_numbers(0, self.page_size as u64)
-    }
-
-    /// True if the page is taken now.
-    fn toggle(&mut self, page: usize) -> bool {
-        let (word, bit) = (&mut self.taken[page / 64], 1 << (page % 64));
-        *word ^= bit;
-        *word & bit != 0
-    }
+/// True if the page is taken now.
+#[inline]
+fn toggle(taken: &mut [u64], page: usize) -> bool {
+    let (word, bit) = (&mut taken[page / 64], 1 << (page % 64));
+    *word ^= bit;
+    *word & bit != 0
 }
 
 /// Pages of [`Registered`](crate::Registered) memory that no other lease has, as a buffer to send,

@@ -148,7 +148,8 @@ impl<N: Fabric, M: Memory> Protocol<N, M> {
 
         let shape = layout.shape();
         let dimensions: &[u8] = bytemuck::cast_slice(&shape.dimensions);
-        let mut pieces: &[u8] = bytemuck::cast_slice(&shape.pieces);
+        let spelt_out = shape.pieces.spelt_out();
+        let mut pieces: &[u8] = bytemuck::cast_slice(&spelt_out);
         while dimensions.len() + pieces.len() > MAX_PAYLOAD {
             let first;
             (first, pieces) = pieces.split_at(MAX_PAYLOAD.min(pieces.len()));

@@ -77,12 +77,11 @@ impl<N: Fabric, M: Memory> Protocol<N, M> {
             let shape = layout.shape();
             let (slot, new) = self.endpoint(peer).sharing.layouts.slot_for(shape.id);
             if new {
+                let pieces = shape.pieces.spelt_out();
                 let mut put = |last, part| {
                     self.net.send(peer, Frame::Layout { slot, last }.encode().as_bytes(), part)
                 };
-                bytemuck::cast_slice(&shape.pieces)
-                    .chunks(MAX_PAYLOAD)
-                    .for_each(|part| put(false, part));
+                bytemuck::cast_slice(&pieces).chunks(MAX_PAYLOAD).for_each(|part| put(false, part));
                 put(true, bytemuck::cast_slice(&shape.dimensions));
             }
             slot
