@@ -39,7 +39,8 @@ pub struct Array {
 /// Pieces of memory that stand for an array.
 #[pyclass(frozen, module = "rankwire._native")]
 pub struct Scattered {
-    /// Its offsets are addresses.
+    /// The address from which the layout's offsets count.
+    pub base: usize,
     pub layout: Layout,
     pub writable: bool,
     /// An array whose framework's current stream is the pieces'. With none, they wait for no stream.
@@ -48,9 +49,9 @@ pub struct Scattered {
 }
 
 impl Scattered {
-    /// The addresses of `layout`, which the program vouches for.
-    pub fn vouched(layout: Layout) -> Self {
-        Self { layout, writable: true, like: None, _owners: Vec::new() }
+    /// Memory that the program vouches for.
+    pub fn vouched(base: usize, layout: Layout) -> Self {
+        Self { base, layout, writable: true, like: None, _owners: Vec::new() }
     }
 }
 
@@ -108,12 +109,13 @@ impl Array {
     }
 
     fn scattered(object: &Bound<'_, Scattered>, to_write: bool) -> PyResult<Self> {
-        let Scattered { layout, writable, like, .. } = object.get();
+        let Scattered { base, layout, writable, like, .. } = object.get();
         if to_write && !writable {
             let problem = "these pages are read-only, so nothing can be received into them";
             return Err(refuse("InvalidBuffer", problem));
         }
-        let array = Self::laid_out(0, layout, Owner::Object(object.clone().into_any().unbind()))?;
+        let array =
+            Self::laid_out(*base, layout, Owner::Object(object.clone().into_any().unbind()))?;
         Ok(match like {
             Some(like) => array.on(Self::to_read(like.bind(object.py()))?.stream),
             None => Self { raw: array.raw.already_synchronized(), ..array },

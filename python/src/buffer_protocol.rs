@@ -44,6 +44,27 @@ unsafe impl Send for Export {}
 // SAFETY: as above.
 unsafe impl Sync for Export {}
 
+/// Signed integers in this machine's byte order, at any alignment.
+#[derive(Clone, Copy)]
+pub enum Integers<'a> {
+    Short(&'a [[u8; 4]]),
+    Long(&'a [[u8; 8]]),
+}
+
+impl Integers<'_> {
+    #[inline]
+    pub fn iter(self) -> impl ExactSizeIterator<Item = i64> {
+        let count = match self {
+            Self::Short(all) => all.len(),
+            Self::Long(all) => all.len(),
+        };
+        (0..count).map(move |index| match self {
+            Self::Short(all) => i32::from_ne_bytes(all[index]).into(),
+            Self::Long(all) => i64::from_ne_bytes(all[index]),
+        })
+    }
+}
+
 impl Export {
     /// `None` if the object has no buffer, or refuses to give it as asked.
     #[inline]
@@ -89,17 +110,13 @@ impl Export {
     }
 
     /// The elements, if they are this machine's integers of 4 or 8 bytes, side by side.
-    pub fn integers(&self) -> Option<Vec<i64>> {
+    pub fn integers(&self) -> Option<Integers<'_>> {
         let len = self.contiguous_len().filter(|&len| len > 0)?;
         // SAFETY: the export has that many bytes, and the GIL keeps Python from changing them.
         let bytes = unsafe { std::slice::from_raw_parts(self.0.buf.cast::<u8>(), len) };
         Some(match (self.format(), self.item_size()) {
-            (b"i", 4) => {
-                bytes.as_chunks().0.iter().map(|it| i32::from_ne_bytes(*it).into()).collect()
-            }
-            (b"l" | b"L" | b"q" | b"Q", 8) => {
-                bytes.as_chunks().0.iter().map(|it| i64::from_ne_bytes(*it)).collect()
-            }
+            (b"i", 4) => Integers::Short(bytes.as_chunks().0),
+            (b"l" | b"L" | b"q" | b"Q", 8) => Integers::Long(bytes.as_chunks().0),
             _ => return None,
         })
     }

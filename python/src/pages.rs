@@ -39,13 +39,16 @@ pub fn pick_pages(
         let (end, pages) = ends[ends.partition_point(|&(_, pages)| pages <= page)];
         ((end - (pages - page) * page_size) as isize, page_size)
     };
-    let layout = Layout::pieces(pages.into_iter().map(place)).map_err(exception)?;
+    let (base, layout) = match ends[..] {
+        [(end, _)] => (end - total * page_size, Layout::pages(page_size, pages)),
+        _ => (0, Layout::pieces(pages.into_iter().map(place))),
+    };
     let like = arrays.first().map(|first| first.clone().unbind());
-    Ok(Scattered { layout, writable, like, _owners: owners })
+    Ok(Scattered { base, layout: layout.map_err(exception)?, writable, like, _owners: owners })
 }
 
 /// The `len` bytes at `address`, which the caller vouches for.
 #[pyfunction]
 pub fn vouch_for(address: isize, len: usize) -> PyResult<Scattered> {
-    Layout::pieces([(address, len)]).map(Scattered::vouched).map_err(exception)
+    Layout::pieces([(address, len)]).map(|it| Scattered::vouched(0, it)).map_err(exception)
 }

@@ -6,8 +6,9 @@ use pyo3::prelude::*;
 use rankwire::Layout;
 
 use crate::array::Scattered;
+use crate::buffer_protocol::Integers;
 use crate::error::{exception, refuse};
-use crate::numbers::numbers;
+use crate::numbers::{checked, numbers, with_integers};
 use crate::remote::{Part, Remote};
 
 /// An address and a length, the index of their registration, and the offset that stands for the address.
@@ -70,6 +71,23 @@ impl Cursor<'_> {
 impl Table {
     fn cursor(&self) -> Cursor<'_> {
         Cursor(self, Run::default())
+    }
+
+    /// The descriptors at `indices` as a page list, which is the quickest kind of layout, if they all
+    /// lie in one run with no gaps. `first_page` numbers that run's first descriptor.
+    fn pages(
+        &self,
+        indices: Integers<'_>,
+        first_page: impl FnOnce(&Run) -> Option<usize>,
+    ) -> Option<(Run, Layout)> {
+        let indices = || indices.iter().map(|index| index as usize);
+        let run = self.cursor().find(indices().next()?)?;
+        let first_page =
+            (run.len > 0 && run.stride == run.len as isize).then(|| first_page(&run))??;
+        let pages = indices().take_while(|&index| run.holds(index));
+        let layout =
+            Layout::pages(run.len, pages.map(|index| index - run.first + first_page)).ok()?;
+        (layout.bytes() / run.len == indices().len()).then_some((run, layout))
     }
 
     /// The descriptors at `indices`, which are in the list.
@@ -159,17 +177,36 @@ impl Table {
         their_indices: &Bound<'_, PyAny>,
         remotes: &Bound<'_, PyAny>,
     ) -> PyResult<(usize, usize, Vec<(usize, Scattered, Part)>)> {
-        let indices = [numbers(indices)?, numbers(their_indices)?];
-        let (count, mut total) = (indices[0].len(), 0usize);
-        let groups = group([self, theirs], indices).map_err(|it| refuse("InvalidLayout", &it))?;
-        let transfer = |([local, remote], [here, there]): ([usize; 2], [Vec<usize>; 2])| {
-            let remote = remotes.get_item(remote)?.cast_into::<Remote>()?;
-            let (layout, part) =
-                (self.layout(&here)?, remote.get().0.part(&theirs.layout(&there)?));
-            total = total.saturating_add(layout.bytes());
-            Ok((local, Scattered::vouched(layout), Part(part)))
+        let remote_part = |registration: usize, layout: &Layout| {
+            let remote = remotes.get_item(registration)?.cast_into::<Remote>()?;
+            PyResult::Ok(Part(remote.get().0.part(layout)))
         };
-        let transfers = groups.into_iter().map(transfer).collect::<PyResult<_>>()?;
-        Ok((total, count, transfers))
+        let pair = |here: Integers<'_>, there: Integers<'_>| {
+            let whole_pages = |run: &Run| {
+                let offset = usize::try_from(run.offset).ok()?;
+                offset.is_multiple_of(run.len).then(|| offset / run.len)
+            };
+            if let Some((local, layout)) = self.pages(here, |_| Some(0))
+                && let Some((remote, part)) = theirs.pages(there, whole_pages)
+                && (local.len, layout.bytes()) == (remote.len, part.bytes())
+            {
+                let (total, part) = (layout.bytes(), remote_part(remote.registration, &part)?);
+                let array = Scattered::vouched(local.offset as usize, layout);
+                return Ok((total, total / local.len, vec![(local.registration, array, part)]));
+            }
+            let indices = [checked(here)?, checked(there)?];
+            let (count, mut total) = (indices[0].len(), 0usize);
+            let groups =
+                group([self, theirs], indices).map_err(|it| refuse("InvalidLayout", &it))?;
+            let transfer = |([local, remote], [here, there]): ([usize; 2], [Vec<usize>; 2])| {
+                let (layout, part) =
+                    (self.layout(&here)?, remote_part(remote, &theirs.layout(&there)?)?);
+                total = total.saturating_add(layout.bytes());
+                Ok((local, Scattered::vouched(0, layout), part))
+            };
+            let transfers = groups.into_iter().map(transfer).collect::<PyResult<_>>()?;
+            Ok((total, count, transfers))
+        };
+        with_integers(indices, |here| with_integers(their_indices, |there| pair(here, there)))??
     }
 }

@@ -1,5 +1,6 @@
 """NIXL's interface."""
 
+import itertools
 import sys
 import time
 from pathlib import Path
@@ -109,6 +110,33 @@ def test_a_transfer_spans_registrations_and_notifies_after_all_with_no_poll(worl
     loopback = agent.prep_xfer_dlist("agent", np.array([[sources[0].ctypes.data, 8, 0, 16, 3]]), "DRAM")
     assert finish(agent, agent.make_prepped_xfer("READ", local, [0, 1, 2], loopback, [2, 1, 0])) == "DONE"
     assert sources[1][:4].tolist() == [4, 2, 0, 2]
+
+
+@on_ranks(1)
+def test_indices_pick_the_same_bytes_however_the_descriptors_lie(world):
+    owner, agent = nixl_agent("owner"), nixl_agent("agent")
+    source, target, random = np.arange(400), np.zeros(400, int), np.random.default_rng(1)
+    owner.register_memory([region(source)], "DRAM")
+    agent.register_memory([region(target)], "DRAM")
+    agent.add_remote_agent(owner.get_agent_metadata())
+
+    def prepare(name, array, starts):
+        return agent.prep_xfer_dlist(name, [(array[it:].ctypes.data, 32, 0) for it in starts], "DRAM")
+
+    pages, off_the_grid, with_gaps = 8 + 4 * np.arange(20), 3 + 4 * np.arange(20), 9 * np.arange(20)
+    two_runs = np.concatenate([pages[:10] + 200, pages[:10]])
+    for here, there in itertools.product([pages, off_the_grid, with_gaps, two_runs], repeat=2):
+        local, remote = prepare("", target, here), prepare("owner", source, there)
+        for low, high, kind in [(0, 20, np.int32), (10, 20, np.int64), (4, 5, np.int16)]:
+            mine, theirs = (random.permutation(np.arange(low, high, dtype=kind)) for _ in range(2))
+            expected = np.zeros_like(target)
+            expected[here[mine, None] + np.arange(4)] = there[theirs, None] + np.arange(4)
+            target[:] = 0
+            assert finish(agent, agent.make_prepped_xfer("READ", local, mine, remote, theirs)) == "DONE"
+            assert np.array_equal(target, expected)
+        for wrong in ([0, 20], [0, -1], [0]):
+            with pytest.raises(bindings.nixlInvalidParamError):
+                agent.make_prepped_xfer("READ", local, np.array(wrong), remote, np.array([0, 1]))
 
 
 @on_ranks(1)
