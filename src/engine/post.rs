@@ -1,5 +1,7 @@
 //! Turns a caller's buffer into a request.
 
+use std::sync::atomic::Ordering;
+
 use super::streams::Waiter;
 use super::{Action, BufferDesc, Engine, Guard, State, shared_query};
 use crate::accelerator::Device;
@@ -93,8 +95,10 @@ impl Engine {
         let queue = storage.queue();
         queue.iter().try_for_each(Queue::check_not_capturing)?;
         let len = storage.len;
+        // While threads queue for the lock, one more turn with it costs more than a query does.
         let shares = len <= shared_query::LONGEST
             && queue.is_some()
+            && self.wanted.load(Ordering::Relaxed) == 0
             && match action {
                 Action::Send(_) => self.lock().protocol.is_amid_burst(true),
                 Action::Recv(_) => self.lock().protocol.is_amid_burst(false),
