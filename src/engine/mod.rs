@@ -58,9 +58,12 @@ use crate::sync::lock;
 use crate::types::{Peer, Span};
 use crate::{Config, Error, ErrorKind, Result};
 
-/// How often a thread tries for the lock before it sleeps on it. The holder is usually a driver,
-/// which lets go within one pass.
-const LOCK_SPINS: u32 = 2000;
+/// For how many pauses a thread tries for the lock before it sleeps on it. The holder is usually a
+/// driver, which lets go within one pass.
+const LOCK_SPINS: usize = 2000;
+
+/// Each try takes the lock's cache line from its holder, so a thread that is behind others tries less often.
+const PAUSES_PER_WAITER: usize = 16;
 
 thread_local! {
     /// Whether this thread is in a waker or a destructor that an engine has called.
@@ -240,10 +243,10 @@ impl Engine {
         if let TryLockError::Poisoned(_) = refusal {
             abort_after_panic();
         }
-        self.wanted.fetch_add(1, Ordering::Relaxed);
-        let spins = if self.crowded { 0 } else { LOCK_SPINS };
-        let spun = (0..spins).find_map(|_| {
-            std::hint::spin_loop();
+        let pauses = 1 + PAUSES_PER_WAITER * self.wanted.fetch_add(1, Ordering::Relaxed);
+        let tries = if self.crowded { 0 } else { LOCK_SPINS / pauses };
+        let spun = (0..tries).find_map(|_| {
+            (0..pauses).for_each(|_| std::hint::spin_loop());
             self.state.try_lock().ok()
         });
         let guard =
