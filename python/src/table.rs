@@ -80,14 +80,14 @@ impl Table {
         indices: Integers<'_>,
         first_page: impl FnOnce(&Run) -> Option<usize>,
     ) -> Option<(Run, Layout)> {
-        let indices = || indices.iter().map(|index| index as usize);
-        let run = self.cursor().find(indices().next()?)?;
+        let run = self.cursor().find(indices.iter().next()? as usize)?;
         let first_page =
             (run.len > 0 && run.stride == run.len as isize).then(|| first_page(&run))??;
-        let pages = indices().take_while(|&index| run.holds(index));
-        let layout =
-            Layout::pages(run.len, pages.map(|index| index - run.first + first_page)).ok()?;
-        (layout.bytes() / run.len == indices().len()).then_some((run, layout))
+        // An index outside the run becomes the page after it, and so shows in the extent.
+        let page = |index| first_page + (index as usize).wrapping_sub(run.first).min(run.count);
+        let layout = Layout::pages(run.len, indices.iter().map(page));
+        let is_inside = |it: &Layout| it.extent().end as usize / run.len <= first_page + run.count;
+        Some((run, layout.ok().filter(is_inside)?))
     }
 
     /// The descriptors at `indices`, which are in the list.

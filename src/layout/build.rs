@@ -11,7 +11,11 @@ use crate::{Error, Result};
 /// No offset, extent or length may pass this, so that the sum of two never overflows.
 const LIMIT: i128 = 1 << 61;
 
-/// The most pieces that are spelt out for a layout with too many dimensions.
+/// Stands for a page number that is this or larger.
+const LARGE: u32 = u32::MAX;
+
+/// The most pieces that are spelt out for a layout with too many dimensions, and the most page numbers
+/// that are taken before any is checked.
 const MAX_UNROLLED: u64 = 1 << 26;
 
 impl Layout {
@@ -59,27 +63,26 @@ impl Layout {
     /// # Errors
     /// [`InvalidLayout`](crate::ErrorKind::InvalidLayout) if a page overflows the address space.
     pub fn pages(page_size: usize, indices: impl IntoIterator<Item = usize>) -> Result<Self> {
-        // A page list is new for every transfer and may be long, so this is the bare loop.
-        let (size, mut indices) = (page_size as u64, indices.into_iter());
+        let (size, indices) = (page_size as u64, indices.into_iter());
         let Some(most) = (LIMIT as u64).checked_div(size) else { return Self::from_spans([]) };
-        let (most, mut numbers) =
-            (most.min(1 << 32) as usize, PAGE_NUMBERS.with_room_for(&indices));
-        let (mut low, mut high, mut unfit) = (u32::MAX, 0, None);
-        numbers.extend(indices.by_ref().enumerate().map_while(|(entry, page)| {
-            if page.max(entry) >= most {
-                unfit = Some(page);
-                return None;
-            }
-            (low, high) = (low.min(page as u32), high.max(page as u32));
-            Some(page as u32)
-        }));
-        if unfit.is_some() {
-            let all = numbers.iter().map(|&page| page as usize).chain(unfit).chain(indices);
-            let size = i128::from(size);
-            return Self::from_spans(all.map(|page| (size.saturating_mul(page as i128), size)));
+        let span = |page: usize| (i128::from(size).saturating_mul(page as i128), size.into());
+        if indices.size_hint().1.is_none_or(|count| count as u64 > MAX_UNROLLED.min(most)) {
+            return Self::from_spans(indices.map(span));
         }
-        if numbers.is_empty() {
-            return Self::from_spans([]);
+        // A page list is new for every transfer and may be long, so this loop has no early exit.
+        let (mut numbers, mut large) = (PAGE_NUMBERS.with_room_for(&indices), Vec::new());
+        numbers.extend(indices.map(|page| {
+            if page >= LARGE as usize {
+                large.push(page);
+            }
+            page.min(LARGE as usize) as u32
+        }));
+        let widen = |(low, high): (u32, u32), &page: &u32| (low.min(page), high.max(page));
+        let (low, high) = numbers.iter().fold((LARGE, 0), widen);
+        if numbers.is_empty() || high == LARGE || u64::from(high) >= most {
+            let mut large = large.into_iter();
+            let page = |&number| if number == LARGE { large.next() } else { Some(number as usize) };
+            return Self::from_spans(numbers.iter().filter_map(page).map(span));
         }
         Ok(Self(Arc::new(Shape {
             id: next_id(),

@@ -268,6 +268,8 @@ fn a_refusal_names_what_is_at_fault() {
         (refusal(rows.repeat(2, 220).unwrap().check_disjoint()), "count 2 and stride 220 overlaps"),
         (refusal(Layout::ranges([0..1, backwards])), "entry 1 ends before it starts"),
         (refusal(Layout::pages(4096, [0, 1, usize::MAX])), "entry 2 "),
+        (refusal(Layout::pages(1 << 60, [0, 2])), "entry 1 "),
+        (refusal(Layout::pages(1 << 55, 0..usize::MAX)), "entry 64 "),
         (refusal(Layout::strided(0, 1, &[(2, 9), (usize::MAX, 2)])), "dimension 1 "),
         (refusal(Layout::subarray::<u8>(&[4, 4], &[0..4, 2..5])), "range 1 is 2..5, outside 0..4"),
         (refusal(Layout::subarray::<u8>(&[4], &[0..4, 0..1])), "1 dimensions but 2 ranges"),
@@ -295,7 +297,7 @@ fn vast_layouts_are_checked_without_listing_their_runs() {
 
 #[test]
 fn page_numbers_beyond_32_bits_keep_their_place() {
-    for far in [(1 << 32) - 1, 1 << 32, (1 << 32) + 7] {
+    for far in [(1 << 32) - 2, (1 << 32) - 1, 1 << 32, (1 << 32) + 7] {
         let layout = Layout::pages(2, [7, far, 3]).unwrap();
         let far = 2 * far as isize;
         assert_eq!(walk(&layout, 0, usize::MAX), [14, 15, far, far + 1, 6, 7]);
