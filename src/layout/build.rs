@@ -79,7 +79,8 @@ impl Layout {
         }));
         let widen = |(low, high): (u32, u32), &page: &u32| (low.min(page), high.max(page));
         let (low, high) = numbers.iter().fold((LARGE, 0), widen);
-        if numbers.is_empty() || high == LARGE || u64::from(high) >= most {
+        if !(1..=most).contains(&(numbers.len() as u64)) || high == LARGE || u64::from(high) >= most
+        {
             let mut large = large.into_iter();
             let page = |&number| if number == LARGE { large.next() } else { Some(number as usize) };
             return Self::from_spans(numbers.iter().filter_map(page).map(span));
