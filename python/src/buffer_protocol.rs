@@ -109,7 +109,8 @@ impl Export {
         (0..count).map(|index| unsafe { (*shape.add(index), *strides.add(index)) }).collect()
     }
 
-    /// The elements, if they are this machine's integers of 4 or 8 bytes, side by side.
+    /// The elements, if they are this machine's integers of 4 or 8 bytes, side by side. No Python code
+    /// may run while they are read.
     pub fn integers(&self) -> Option<Integers<'_>> {
         let len = self.contiguous_len().filter(|&len| len > 0)?;
         // SAFETY: the export has that many bytes, and the GIL keeps Python from changing them.

@@ -7,22 +7,34 @@ use crate::error::refuse;
 
 /// The entries of a sequence or array of integers. A buffer of them is read with no Python object for each.
 pub fn numbers(given: &Bound<'_, PyAny>) -> PyResult<Vec<usize>> {
-    with_integers(given, checked)?
+    match Export::of(given, false).as_ref().and_then(Export::integers) {
+        Some(integers) => checked(integers),
+        None => checked(Integers::Long(&listed(given)?)),
+    }
 }
 
-/// Calls `read` with the entries of `given`, where they lie if that is a buffer.
+/// Calls `read` with the entries of two lists, where they lie if both are buffers. Python code could
+/// change those, so `read` must have finished with them before it runs any.
 pub fn with_integers<T>(
-    given: &Bound<'_, PyAny>,
-    read: impl FnOnce(Integers<'_>) -> T,
+    given: [&Bound<'_, PyAny>; 2],
+    read: impl FnOnce([Integers<'_>; 2]) -> PyResult<T>,
 ) -> PyResult<T> {
-    if let Some(integers) = Export::of(given, false).as_ref().and_then(Export::integers) {
-        return Ok(read(integers));
+    let exports = given.map(|it| Export::of(it, false));
+    if let [Some(first), Some(second)] = exports.each_ref().map(|it| it.as_ref()?.integers()) {
+        return read([first, second]);
     }
+    let copy = |it| {
+        numbers(it).map(|all| Vec::from_iter(all.into_iter().map(|it| (it as i64).to_ne_bytes())))
+    };
+    read([Integers::Long(&copy(given[0])?), Integers::Long(&copy(given[1])?)])
+}
+
+fn listed(given: &Bound<'_, PyAny>) -> PyResult<Vec<[u8; 8]>> {
     let listed: Vec<i64> = match given.hasattr("tolist")? {
         true => given.call_method0("tolist")?.extract()?,
         false => given.try_iter()?.map(|it| it?.extract()).collect::<PyResult<_>>()?,
     };
-    Ok(read(Integers::Long(&Vec::from_iter(listed.into_iter().map(i64::to_ne_bytes)))))
+    Ok(listed.into_iter().map(i64::to_ne_bytes).collect())
 }
 
 /// Refuses a number below zero.

@@ -181,7 +181,7 @@ impl Table {
             let remote = remotes.get_item(registration)?.cast_into::<Remote>()?;
             PyResult::Ok(Part(remote.get().0.part(layout)))
         };
-        let pair = |here: Integers<'_>, there: Integers<'_>| {
+        with_integers([indices, their_indices], |[here, there]| {
             let whole_pages = |run: &Run| {
                 let offset = usize::try_from(run.offset).ok()?;
                 offset.is_multiple_of(run.len).then(|| offset / run.len)
@@ -206,7 +206,6 @@ impl Table {
             };
             let transfers = groups.into_iter().map(transfer).collect::<PyResult<_>>()?;
             Ok((total, count, transfers))
-        };
-        with_integers(indices, |here| with_integers(their_indices, |there| pair(here, there)))??
+        })
     }
 }

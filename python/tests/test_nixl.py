@@ -138,6 +138,14 @@ def test_indices_pick_the_same_bytes_however_the_descriptors_lie(world):
             with pytest.raises(bindings.nixlInvalidParamError):
                 agent.make_prepped_xfer("READ", local, np.array(wrong), remote, np.array([0, 1]))
 
+    def changing(indices):
+        indices[:] = 5
+        yield 1
+
+    mine, target[:] = np.array([0]), 0
+    assert finish(agent, agent.make_prepped_xfer("READ", local, mine, remote, changing(mine))) == "DONE"
+    assert np.flatnonzero(target).tolist() == [*range(here[0], here[0] + 4)]
+
 
 @on_ranks(1)
 def test_notifications_that_nobody_asks_for_hold_up_no_transfer(world):
