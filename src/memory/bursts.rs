@@ -72,8 +72,9 @@ impl Bursts {
     /// See [`Memory::flush`](super::Memory::flush). A burst also waits while its stream is busy.
     pub fn flush(&mut self, streams: &mut CopyStreams, more: bool) {
         for direction in Direction::ALL {
-            let grown = std::mem::take(&mut self.gathered[direction as usize].grown);
-            if !(more && grown) && streams.pending(direction) < BUSY {
+            let Gathered { tokens, grown, .. } = &mut self.gathered[direction as usize];
+            let growing = std::mem::take(grown) && more;
+            if !tokens.is_empty() && !growing && streams.pending(direction) < BUSY {
                 self.launch(streams, direction);
             }
         }

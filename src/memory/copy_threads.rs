@@ -205,7 +205,11 @@ impl CopyThreads {
     }
 
     /// Makes the gathered copies, and adds their tokens to `ended`.
+    #[inline]
     pub(super) fn flush(&mut self, ended: &mut Vec<Token>) {
+        if self.gathered.is_empty() {
+            return;
+        }
         let mut gathered = std::mem::take(&mut self.gathered);
         let many = gathered.iter().map(|(share, _)| share.len).sum::<u64>() >= GATHERED_SHARED_FROM;
         ended.extend(gathered.iter().map(|(_, token)| token));
