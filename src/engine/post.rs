@@ -11,6 +11,17 @@ use crate::memory::region::{DeviceIndex, Extent, Region};
 use crate::protocol::{ChannelKey, Key, Operand, RequestId};
 use crate::{Result, topology};
 
+/// When a request's stream is asked whether it is idle.
+#[derive(Clone, Copy, PartialEq)]
+enum Query {
+    /// Before the request starts.
+    First,
+    /// While the send's offer is on its way, since the peer takes about as long to answer as the driver.
+    AfterOffer,
+    /// In the next pass; see [`shared_query`].
+    Shared,
+}
+
 impl Engine {
     /// Starts a request, and gives it with the lock still held.
     ///
@@ -96,14 +107,15 @@ impl Engine {
         queue.iter().try_for_each(Queue::check_not_capturing)?;
         let len = storage.len;
         // While threads queue for the lock, one more turn with it costs more than a query does.
-        let shares = len <= shared_query::LONGEST
-            && queue.is_some()
-            && self.wanted.load(Ordering::Relaxed) == 0
-            && match action {
-                Action::Send(_) => self.lock().protocol.is_amid_burst(true),
-                Action::Recv(_) => self.lock().protocol.is_amid_burst(false),
-                _ => false,
-            };
+        let query = match queue.is_some() && self.wanted.load(Ordering::Relaxed) == 0 {
+            true => self.lock().plan_query(&action, &storage),
+            false => Query::First,
+        };
+        if let (Query::AfterOffer, Some(queue)) = (query, &queue) {
+            // SAFETY: the caller's promise.
+            return unsafe { self.offer_then_ask(action, storage, queue) };
+        }
+        let shares = query == Query::Shared;
         let event = queue.as_ref().map_or(Ok(None), |queue| match shares {
             true => queue.device.record_event(queue.stream).map(Some),
             false => queue.unless_idle(),
@@ -130,9 +142,47 @@ impl Engine {
         }
         Ok((guard, id?))
     }
+
+    /// Starts a send as not ready, and then finds out whether it is. Work that is queued after this call
+    /// does not hold it up.
+    ///
+    /// # Safety
+    /// As for [`post`](Self::post).
+    unsafe fn offer_then_ask(
+        &self,
+        send: Action,
+        storage: BufferDesc,
+        queue: &Queue,
+    ) -> Result<(Guard<'_>, RequestId)> {
+        let mut guard = self.lock();
+        // SAFETY: the caller's promise.
+        let id = unsafe { guard.post(send, storage, false) }?;
+        match guard.unlocked(|| queue.unless_idle()) {
+            Ok(Some(event)) => guard.streams.wait_for(queue, event, Turn::draw(), Waiter::One(id)),
+            idle => {
+                let outcome = idle.and_then(|_| guard.streams.poison(queue).map_or(Ok(()), Err));
+                guard.protocol.buffer_ready(id, outcome);
+                guard.protocol.start_things();
+            }
+        }
+        Ok((guard, id))
+    }
 }
 
 impl State {
+    fn plan_query(&self, action: &Action, storage: &BufferDesc) -> Query {
+        let short = storage.len <= shared_query::LONGEST;
+        let on_device = storage.location.as_ref().is_some_and(|it| !it.host);
+        match action {
+            Action::Recv(_) if short && self.protocol.is_amid_burst(false) => Query::Shared,
+            Action::Send(_) if short && self.protocol.is_amid_burst(true) => Query::Shared,
+            Action::Send(to) if self.protocol.may_offer_early(to.peer, storage.len, on_device) => {
+                Query::AfterOffer
+            }
+            _ => Query::First,
+        }
+    }
+
     /// # Safety
     /// As for [`Engine::post`]. A buffer that is not `ready` need be valid only from when it is.
     #[inline]

@@ -41,6 +41,12 @@ impl Endpoint {
     pub fn is_network(&self) -> bool {
         self.locality == Locality::Network
     }
+
+    /// Whether a message of `len` bytes may go eagerly, given the credit.
+    #[inline]
+    pub fn is_small(&self, len: u64, on_device: bool) -> bool {
+        len + ENTRY_COST <= if on_device { self.device_cost_limit } else { self.host_cost_limit }
+    }
 }
 
 impl<N: Fabric, M: Memory> Protocol<N, M> {

@@ -38,6 +38,12 @@ impl<N: Fabric, M: Memory> Protocol<N, M> {
         self.requests.open >= 2 && (sending || self.unexpected.is_empty())
     }
 
+    /// Whether a send loses nothing if it starts before its buffer is known to be ready. An eager one
+    /// would become an offer, and a peer on the network would hold its grants back.
+    pub fn may_offer_early(&self, peer: Peer, len: u64, on_device: bool) -> bool {
+        self.endpoints.get(peer).is_some_and(|it| !it.is_network() && !it.is_small(len, on_device))
+    }
+
     /// Starts a send whose buffer is not known to be ready. If it could then go eagerly, it and the
     /// later sends to its peer wait for [`end_hold`](Self::end_hold), which must come soon.
     pub fn send_held(&mut self, envelope: Envelope, region: Region) -> Result<RequestId> {
@@ -69,9 +75,7 @@ impl<N: Fabric, M: Memory> Protocol<N, M> {
 
     /// Whether a send may go eagerly, given the credit.
     fn is_small(&mut self, peer: Peer, Operand { region, ready }: &Operand) -> bool {
-        let (endpoint, on_device) = (self.endpoint(peer), region.device.is_some());
-        let limit = if on_device { endpoint.device_cost_limit } else { endpoint.host_cost_limit };
-        *ready && region.len + ENTRY_COST <= limit
+        *ready && self.endpoint(peer).is_small(region.len, region.device.is_some())
     }
 
     /// Like [`send`](Self::send), but makes no pass, so that it can be called from within one.
