@@ -106,11 +106,7 @@ impl Engine {
         let queue = storage.queue();
         queue.iter().try_for_each(Queue::check_not_capturing)?;
         let len = storage.len;
-        // While threads queue for the lock, one more turn with it costs more than a query does.
-        let query = match queue.is_some() && self.wanted.load(Ordering::Relaxed) == 0 {
-            true => self.lock().plan_query(&action, &storage),
-            false => Query::First,
-        };
+        let query = if queue.is_some() { self.plan_query(&action, &storage) } else { Query::First };
         if let (Query::AfterOffer, Some(queue)) = (query, &queue) {
             // SAFETY: the caller's promise.
             return unsafe { self.offer_then_ask(action, storage, queue) };
@@ -143,6 +139,29 @@ impl Engine {
         Ok((guard, id?))
     }
 
+    fn plan_query(&self, action: &Action, storage: &BufferDesc) -> Query {
+        // While threads queue for the lock, one more turn with it costs more than a query does.
+        if self.wanted.load(Ordering::Relaxed) > 0 {
+            return Query::First;
+        }
+        let short = storage.len <= shared_query::LONGEST;
+        match action {
+            Action::Recv(_) if short && self.lock().protocol.is_amid_burst(false) => Query::Shared,
+            Action::Send(to) => {
+                let on_device = storage.location.as_ref().is_some_and(|it| !it.host);
+                let guard = self.lock();
+                if short && guard.protocol.is_amid_burst(true) {
+                    Query::Shared
+                } else if guard.protocol.may_offer_early(to.peer, storage.len, on_device) {
+                    Query::AfterOffer
+                } else {
+                    Query::First
+                }
+            }
+            _ => Query::First,
+        }
+    }
+
     /// Starts a send as not ready, and then finds out whether it is. Work that is queued after this call
     /// does not hold it up.
     ///
@@ -170,19 +189,6 @@ impl Engine {
 }
 
 impl State {
-    fn plan_query(&self, action: &Action, storage: &BufferDesc) -> Query {
-        let short = storage.len <= shared_query::LONGEST;
-        let on_device = storage.location.as_ref().is_some_and(|it| !it.host);
-        match action {
-            Action::Recv(_) if short && self.protocol.is_amid_burst(false) => Query::Shared,
-            Action::Send(_) if short && self.protocol.is_amid_burst(true) => Query::Shared,
-            Action::Send(to) if self.protocol.may_offer_early(to.peer, storage.len, on_device) => {
-                Query::AfterOffer
-            }
-            _ => Query::First,
-        }
-    }
-
     /// # Safety
     /// As for [`Engine::post`]. A buffer that is not `ready` need be valid only from when it is.
     #[inline]
