@@ -8,8 +8,8 @@ use crate::error::refuse;
 /// The entries of a sequence or array of integers. A buffer of them is read with no Python object for each.
 pub fn numbers(given: &Bound<'_, PyAny>) -> PyResult<Vec<usize>> {
     match Export::of(given, false).as_ref().and_then(Export::integers) {
-        Some(integers) => checked(integers),
-        None => checked(Integers::Long(&listed(given)?)),
+        Some(integers) => checked(integers.iter()),
+        None => checked(listed(given)?),
     }
 }
 
@@ -29,17 +29,16 @@ pub fn with_integers<T>(
     read([Integers::Long(&copy(given[0])?), Integers::Long(&copy(given[1])?)])
 }
 
-fn listed(given: &Bound<'_, PyAny>) -> PyResult<Vec<[u8; 8]>> {
-    let listed: Vec<i64> = match given.hasattr("tolist")? {
-        true => given.call_method0("tolist")?.extract()?,
-        false => given.try_iter()?.map(|it| it?.extract()).collect::<PyResult<_>>()?,
-    };
-    Ok(listed.into_iter().map(i64::to_ne_bytes).collect())
+fn listed(given: &Bound<'_, PyAny>) -> PyResult<Vec<i64>> {
+    match given.hasattr("tolist")? {
+        true => given.call_method0("tolist")?.extract(),
+        false => given.try_iter()?.map(|it| it?.extract()).collect(),
+    }
 }
 
 /// Refuses a number below zero.
-pub fn checked(integers: Integers<'_>) -> PyResult<Vec<usize>> {
-    let signed = Vec::from_iter(integers.iter());
+pub fn checked(integers: impl IntoIterator<Item = i64>) -> PyResult<Vec<usize>> {
+    let signed = Vec::from_iter(integers);
     // Unlike a search, this is done with vector instructions.
     if signed.iter().fold(0, |bits, number| bits | number) < 0 {
         let lowest = signed.iter().fold(0, |lowest, &number| number.min(lowest));

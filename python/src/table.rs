@@ -194,7 +194,7 @@ impl Table {
                 let array = Scattered::vouched(local.offset as usize, layout);
                 return Ok((total, total / local.len, vec![(local.registration, array, part)]));
             }
-            let indices = [checked(here)?, checked(there)?];
+            let indices = [checked(here.iter())?, checked(there.iter())?];
             let (count, mut total) = (indices[0].len(), 0usize);
             let groups =
                 group([self, theirs], indices).map_err(|it| refuse("InvalidLayout", &it))?;
