@@ -42,6 +42,18 @@ def run(*command: object, settings: str = "", with_stderr: bool = False) -> str:
     return output if done.returncode == 0 else ""
 
 
+def check_paths(output: str, *wanted: str) -> None:
+    """Requires that the statistics which `RANKWIRE_STATS=on` has printed name just these paths."""
+    paths = set(re.findall(r": ([\w-]+)(?: +\d+){4}$", output, re.M))
+    if paths != set(wanted):
+        raise LookupError(f"it took {sorted(paths)}, not {sorted(wanted)}")
+
+
+def figures(output: str) -> list[float]:
+    """What the programs in python/ print."""
+    return [float(line) for line in output.splitlines() if line.replace(".", "").isdigit()]
+
+
 @functools.cache
 def ceilings(name: str) -> str:
     """The output of one of the bare programs in peers/."""
@@ -83,8 +95,8 @@ def open_mpi(memory: str, setup: str) -> dict[int, list[str]]:
 
 def peer(test: str, memory: str, size: int, *setups: str) -> float:
     """The best figure of these Open MPI setups."""
-    figures = [float(open_mpi(memory, setup)[size][COLUMNS[test]]) for setup in setups]
-    return min(figures) if test == "latency" else max(figures)
+    results = [float(open_mpi(memory, setup)[size][COLUMNS[test]]) for setup in setups]
+    return min(results) if test == "latency" else max(results)
 
 
 @functools.cache
@@ -125,9 +137,7 @@ def p2p_on_rankwire(build: Path, memory: str, settings: str) -> dict[int, list[s
     output = run(
         *command, *PEER_SIZES[memory, "ucx"], settings=f"RANKWIRE_STATS=on {settings}", with_stderr=True
     )
-    paths = set(re.findall(r"rank \d: ([\w-]+)(?: +\d+){4}$", output, re.M))
-    if paths != {"shm-eager", "cuda-ipc" if memory == "DD" else "shm-pipeline"}:
-        raise LookupError(f"it took {sorted(paths)}")
+    check_paths(output, "shm-eager", "cuda-ipc" if memory == "DD" else "shm-pipeline")
     return table(output)
 
 
@@ -159,24 +169,26 @@ def nixl_folder() -> Path:
 
 
 @functools.cache
-def nixl_times(module: str, device: str, count: int, size: int, settings: str) -> list[float]:
-    output = run(sys.executable, HERE / "python/pages.py", module, device, count, size, settings=settings)
-    return [float(line) for line in output.splitlines() if line.replace(".", "").isdigit()]
+def pages(module: str, device: str, count: int, size: int, settings: str) -> str:
+    program = [sys.executable, HERE / "python/pages.py", module, device, count, size]
+    return run(*program, settings=settings, with_stderr=True)
 
 
 def nixl(verb: str, device: str, count: int, size: int, *setups: str) -> float:
     """The microseconds of a read or a write, under the best of these settings."""
     usual = f"PYTHONPATH={nixl_folder()} UCX_NET_DEVICES=lo NIXL_LOG_LEVEL=ERROR"
-    return min(nixl_times(NIXL, device, count, size, f"{it} {usual}")[verb == "write"] for it in setups)
+    return min(figures(pages(NIXL, device, count, size, f"{it} {usual}"))[verb == "write"] for it in setups)
 
 
-def our_nixl(verb: str, device: str, count: int, size: int) -> float:
-    """The same program on `rankwire.nixl`."""
-    settings = f"PYTHONPATH={HERE / 'package/site'} RANKWIRE_IFACE=lo"
-    return nixl_times("rankwire.nixl", device, count, size, settings)[verb == "write"]
+def our_nixl(verb: str, device: str, count: int, size: int, path: str, settings: str) -> float:
+    """The same program on `rankwire.nixl`, which must take `path`."""
+    usual = f"PYTHONPATH={HERE / 'package/site'} RANKWIRE_IFACE=lo RANKWIRE_STATS=on"
+    output = pages("rankwire.nixl", device, count, size, f"{settings} {usual}")
+    check_paths(output, path)
+    return figures(output)[verb == "write"]
 
 
 def forget_figures() -> None:
     """Has every figure measured anew."""
-    for launches in (ceilings, open_mpi, bench, p2p_on_rankwire, nixl_times):
+    for launches in (ceilings, open_mpi, bench, p2p_on_rankwire, pages):
         launches.cache_clear()

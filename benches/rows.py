@@ -179,9 +179,8 @@ def one_sided_rows() -> Iterator[Row]:
             mine = later(ours, verb, memory, size, path, settings, options)
             theirs = later(nixl, verb, device, count, size, *setups)
             yield Row(f"{name}, {memory}, {path} / NIXL", later(mine, "latency_us"), theirs)
-            if not settings:
-                shim = later(our_nixl, verb, device, count, size)
-                yield Row(f"{name}, {memory}, rankwire.nixl / NIXL", shim, theirs)
+            shim = later(our_nixl, verb, device, count, size, path, settings)
+            yield Row(f"{name}, {memory}, {path}, rankwire.nixl / NIXL", shim, theirs)
             if count > 1 and memory == "device" and not settings:
                 yield Row(f"{name}, submitting / all", later(mine, "enqueue_us"), later(mine, "latency_us"))
             if memory == "device" and size > 8:

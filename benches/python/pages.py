@@ -79,8 +79,9 @@ def main(module: str, device: str, count: int, size: int) -> None:
     pipe.send(None)
     if (pipe.recv() != there).any() or (cache.contents() != here).any():
         sys.exit("wrong bytes have arrived")
-    # NIXL can crash in its teardown.
-    os._exit(0)
+    # NIXL can crash in its teardown. rankwire prints its statistics there.
+    if module != "rankwire.nixl":
+        os._exit(0)
 
 
 if __name__ == "__main__":

@@ -225,13 +225,10 @@ def test_import_nixl_gives_this_only_on_request_and_then_in_children_too(tmp_pat
         assert run([sys.executable, *command], also_on_path=tmp_path).stdout == wanted
 
 
-def test_the_benchmarks_pages_arrive():
+@pytest.mark.parametrize(("transport", "path"), [("auto", "shm-pipeline"), ("ofi", "ofi-pipeline")])
+def test_the_benchmarks_pages_arrive_and_it_names_their_path(transport, path):
     script = Path(__file__).parents[2] / "benches/python/pages.py"
-    assert (
-        len(
-            run(
-                [*launcher(1), sys.executable, script, "rankwire.nixl", "cpu", 3000, 4096]
-            ).stdout.splitlines()
-        )
-        == 2
-    )
+    command = [*launcher(1), sys.executable, script, "rankwire.nixl", "cpu", 3000, 4096]
+    ended = run(command, RANKWIRE_STATS="on", RANKWIRE_TRANSPORT=transport)
+    assert len(ended.stdout.splitlines()) == 2
+    assert f": {path} " in ended.stderr
