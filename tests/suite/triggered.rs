@@ -117,6 +117,39 @@ fn a_cuda_graph_replays_rounds_and_refuses_other_calls() {
     });
 }
 
+/// Each world's first device message also makes its streams and pins its staging memory.
+#[test]
+#[ignore = "needs a GPU"]
+fn transfers_on_another_cuda_stream_leave_a_capture_intact() {
+    Backend::Cuda.job(2).run(|r| {
+        let capturing = Backend::Cuda.open().stream().unwrap();
+        let stream = capturing.handle().cast();
+        r.over(Link::MAIN, |r| {
+            let sending = r.rank() == 0;
+            let buffer = |len| if sending { r.source(Device, len, 1) } else { r.sink(Device, len) };
+            let mut bursts = [8, 1001, 64 * KIB, 4 * MIB].map(|len| [len; 9].map(buffer));
+            let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
+            // SAFETY: the stream is live, and nothing is queued on it.
+            unsafe { result::stream::begin_capture(stream, mode) }.unwrap();
+            for [alone, together @ ..] in &mut bursts {
+                r.transfer(sending, alone.all()).unwrap();
+                r.scope(|s| {
+                    let requests = together.each_mut().map(|buf| match sending {
+                        true => s.isend(buf.all(), r.peer(), 0),
+                        false => s.irecv(buf.all(), r.peer(), 0),
+                    });
+                    requests.into_iter().try_for_each(|request| request.wait().map(drop))
+                })
+                .unwrap();
+            }
+            // SAFETY: as above. A capture that was disturbed gives an error in place of a graph.
+            unsafe { result::graph::destroy(result::stream::end_capture(stream).unwrap()) }
+                .unwrap();
+            bursts.iter().flatten().for_each(|buf| buf.check(1));
+        });
+    });
+}
+
 fn refuses_calls_while_capturing(r: &Rank, buf: &mut Buf) {
     let refused = |result: rankwire::Result<()>| {
         fails(result, ErrorKind::InvalidBuffer, &["capturing a CUDA graph"])

@@ -10,6 +10,7 @@ use super::driver::{Context, call, check, finished, log_failure, raw};
 use super::events::Events;
 use super::ipc::{HandleCache, Imports};
 use super::lifetime::Lifetime;
+use super::rows::Rows;
 use super::streams::Streams;
 use super::tables::Tables;
 use super::{alloc, batch, dma, pins};
@@ -160,7 +161,7 @@ impl Accelerator for Cuda {
 
     fn is_capturing(&self, stream: StreamId) -> Result<bool> {
         let _alive = self.lifetime.hold()?;
-        let _current = self.context.enter()?;
+        let _current = self.context.enter_to_queue()?;
         let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         // SAFETY: the stream is of the current context, and the pointer is to a local.
         match unsafe { raw!(cuStreamIsCapturing(stream.0 as _, &mut status)) } {
@@ -188,12 +189,12 @@ impl Accelerator for Cuda {
 
     fn record_event(&self, stream: StreamId) -> Result<Event> {
         let _alive = self.lifetime.hold()?;
-        self.events.record_event(&self.streams.enter(stream)?, false)
+        self.events.record_event(&self.streams.enter_to_queue(stream)?, false)
     }
 
     fn record_event_promptly(&self, stream: StreamId) -> Result<Event> {
         let _alive = self.lifetime.hold()?;
-        self.events.record_event(&self.streams.enter(stream)?, true)
+        self.events.record_event(&self.streams.enter_to_queue(stream)?, true)
     }
 
     fn is_complete(&self, event: &Event) -> Result<bool> {
@@ -249,9 +250,9 @@ impl Accelerator for Cuda {
         copies: &[ShortCopy],
         contended: bool,
     ) -> Result<()> {
+        let _alive = self.lifetime.hold()?;
         // A kernel that waits for these copies may leave no room for another, and the copy engines need none.
         if copies.len() >= SHARED_CALL_FROM && parking::is_clear() {
-            let _alive = self.lifetime.hold()?;
             let active = self.streams.enter(stream)?;
             // SAFETY: as the caller promises, and the stream's context is current.
             unsafe {
@@ -266,8 +267,18 @@ impl Accelerator for Cuda {
                 }
             }
         }
-        // SAFETY: as the caller promises.
-        unsafe { copy_each(self, stream, hosts, copies) }
+        let active = self.streams.enter_to_queue(stream)?;
+        if active.is_spare() {
+            drop(active);
+            // SAFETY: as the caller promises.
+            return unsafe { copy_each(self, stream, hosts, copies) };
+        }
+        copies.iter().try_for_each(|&ShortCopy { to, from, len }| {
+            let rows =
+                if hosts[0] { Rows::single(from, to, len) } else { Rows::single(to, from, len) };
+            // SAFETY: as the caller promises, and the stream's context is current.
+            unsafe { rows.queue(active.stream, !hosts[0], hosts[0] || hosts[1]) }
+        })
     }
 
     unsafe fn reduce(&self, stream: StreamId, job: &Combination) -> Result<()> {

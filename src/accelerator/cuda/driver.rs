@@ -185,9 +185,8 @@ pub(super) struct Context(pub u64);
 /// Keeps a context current on this thread, then restores the one before.
 pub(super) struct Current {
     pushed: bool,
-    /// The thread's own capture mode. Meanwhile it is relaxed, because in the default mode a query or an
-    /// allocation on any thread ends a capture that the program has begun on another stream.
-    mode: sys::CUstreamCaptureMode,
+    /// The thread's own capture mode, if that is relaxed meanwhile.
+    mode: Option<sys::CUstreamCaptureMode>,
     thread: PhantomData<CUcontext>,
 }
 
@@ -223,8 +222,21 @@ impl Context {
         Ok(Self(context as u64))
     }
 
+    /// Also relaxes the thread's capture mode. In the default mode, a query, a wait or an allocation on
+    /// any thread ends a capture that the program has begun on another stream.
     #[inline]
     pub fn enter(self) -> Result<Current> {
+        let mut current = self.enter_to_queue()?;
+        let mode = current.mode.insert(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED);
+        // SAFETY: the pointer is to a local. It fails only for a mode that does not exist.
+        unsafe { raw!(cuThreadExchangeStreamCaptureMode(mode)) };
+        Ok(current)
+    }
+
+    /// Two driver calls cheaper than [`enter`](Self::enter), but only for calls that are allowed during a
+    /// capture, such as those that queue an event or a copy of pinned memory.
+    #[inline]
+    pub fn enter_to_queue(self) -> Result<Current> {
         let mut current = null_mut();
         // SAFETY: the pointer is to a local.
         unsafe { call!(cuCtxGetCurrent(&mut current)) }?;
@@ -233,10 +245,7 @@ impl Context {
             // SAFETY: the context is live.
             unsafe { call!(cuCtxPushCurrent_v2(self.handle())) }?;
         }
-        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-        // SAFETY: the pointer is to a local. It fails only for a mode that does not exist.
-        unsafe { raw!(cuThreadExchangeStreamCaptureMode(&mut mode)) };
-        Ok(Current { pushed, mode, thread: PhantomData })
+        Ok(Current { pushed, mode: None, thread: PhantomData })
     }
 
     /// Makes another context on `device`, current nowhere.
@@ -263,8 +272,10 @@ impl Context {
 impl Drop for Current {
     #[inline]
     fn drop(&mut self) {
-        // SAFETY: as in `Context::enter`.
-        unsafe { raw!(cuThreadExchangeStreamCaptureMode(&mut self.mode)) };
+        if let Some(mode) = &mut self.mode {
+            // SAFETY: as in `Context::enter`.
+            unsafe { raw!(cuThreadExchangeStreamCaptureMode(mode)) };
+        }
         if self.pushed {
             // SAFETY: this thread pushed the context that is on top.
             unsafe { raw!(cuCtxPopCurrent_v2(&mut null_mut())) };

@@ -68,12 +68,16 @@ struct State {
 
 impl Events {
     /// A word with a value that it has not held yet.
-    fn word(&self, list: fn(&mut State) -> &mut Vec<Word>) -> Result<Word> {
+    fn word(
+        &self,
+        active: &ActiveStream<'_>,
+        list: fn(&mut State) -> &mut Vec<Word>,
+    ) -> Result<Word> {
         loop {
             if let Some(Word { address, value }) = list(&mut lock(&self.0)).pop() {
                 return Ok(Word { address, value: value.wrapping_add(1) });
             }
-            let len = WORDS_PER_PAGE * WORD_SPACING;
+            let (len, _relaxed) = (WORDS_PER_PAGE * WORD_SPACING, active.context.context.enter()?);
             let page = alloc::alloc(0, Placement::Pinned, len, std::ptr::null_mut())?;
             let words = (0..WORDS_PER_PAGE).map(|index| {
                 let word = Word { address: page + index * WORD_SPACING, value: 0 };
@@ -86,16 +90,16 @@ impl Events {
 
     /// A `prompt` event also writes a word, which the host sees sooner and can poll with no driver call.
     pub fn record_event(&self, active: &ActiveStream<'_>, prompt: bool) -> Result<Event> {
-        let mut stream = 0;
-        // SAFETY: the stream is of the current context, and the pointer is to a local.
-        unsafe { call!(cuStreamGetId(active.stream, &mut stream)) }?;
-        let word = prompt.then(|| self.word(|state| &mut state.event_words)).transpose()?;
+        let word = prompt.then(|| self.word(active, |state| &mut state.event_words)).transpose()?;
         let word = word.filter(|&word| {
             // SAFETY: the word is pinned. Where the driver refuses, the event serves alone.
             unsafe { call!(cuStreamWriteValue32_v2(active.stream, word.address, word.value, 0)) }
                 .inspect_err(|_| lock(&self.0).event_words.push(word))
                 .is_ok()
         });
+        let mut stream = 0;
+        // SAFETY: the stream is of the current context, and the pointer is to a local.
+        unsafe { call!(cuStreamGetId(active.stream, &mut stream)) }?;
         let recycled = lock(&self.0).unused[active.index].pop();
         let handle = recycled.map_or_else(create_event, Ok)?;
         let word = word.map(|word| (word, Instant::now()));
@@ -159,7 +163,7 @@ impl Events {
     }
 
     pub fn park(&self, active: &ActiveStream<'_>, stream: StreamId) -> Result<Gate> {
-        let word = self.word(|state| &mut state.gate_words)?;
+        let word = self.word(active, |state| &mut state.gate_words)?;
         // A word only counts up, so a stream that reaches an old gate late still finds it open.
         let reached = CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ as u32;
         // SAFETY: the word is pinned.

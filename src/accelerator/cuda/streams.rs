@@ -29,7 +29,7 @@ const SPARE: usize = 1;
 
 /// A context, and what is loaded into it.
 pub(super) struct ContextState {
-    context: Context,
+    pub context: Context,
     pub kernels: Kernels,
     /// Orders work in the other context after work in this one.
     handover_event: OnceLock<Result<u64>>,
@@ -190,6 +190,21 @@ impl Streams {
 
     #[inline]
     pub fn enter(&self, id: StreamId) -> Result<ActiveStream<'_>> {
+        self.activate(id, Context::enter)
+    }
+
+    /// See [`Context::enter_to_queue`].
+    #[inline]
+    pub fn enter_to_queue(&self, id: StreamId) -> Result<ActiveStream<'_>> {
+        self.activate(id, Context::enter_to_queue)
+    }
+
+    #[inline(always)]
+    fn activate(
+        &self,
+        id: StreamId,
+        enter: impl FnOnce(Context) -> Result<Current>,
+    ) -> Result<ActiveStream<'_>> {
         let table = self.read();
         let twin = table.twins.get(&id.0).copied();
         let (stream, state, index) = match twin {
@@ -203,7 +218,7 @@ impl Streams {
             context: state,
             index,
             urgent,
-            _current: state.context.enter()?,
+            _current: enter(state.context)?,
         })
     }
 
