@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! from a device:  copy out to a slot → leave in turn
-//! to a device:    alloc → copy in
+//! to a device:    alloc, unless a slot is free on arrival → copy in
 //! ```
 //! Host memory needs no thing at either end.
 
@@ -63,9 +63,26 @@ impl<N: Fabric, M: Memory> Protocol<N, M> {
                 self.end(id, Ok((len, path)));
                 self.consume(envelope.peer, len);
             }
-            _ => self.place(id, envelope, Arrival::Eager(payload.into())),
+            _ => self.stage_or_keep(id, envelope, payload),
         }
         Ok(())
+    }
+
+    /// A payload goes straight into a slot if its receive on a device is ready. Any other waits on the heap.
+    fn stage_or_keep(&mut self, id: Option<RequestId>, envelope: Envelope, payload: &[u8]) {
+        if let Some(id) = id
+            && let Some(request) = self.requests.get_mut(id).filter(|request| request.ready)
+            && let fit @ 1.. = request.region.len.min(payload.len() as u64)
+            && let Some(pool) = self.staging.pools.get_mut(&RECV_POOL)
+            && let Some(slot) = pool.slots.try_take(Claim::new(envelope.peer, fit))
+        {
+            request.envelope = envelope;
+            let staged = self.staging.region(&slot);
+            self.memory.write(&staged, &payload[..fit as usize]);
+            let stage = self.begin_copy_in(id, slot, staged, payload.len() as u64);
+            return self.spawn(id, 0, stage);
+        }
+        self.place(id, envelope, Arrival::Eager(payload.into()));
     }
 
     /// Puts a payload that has waited into the buffer of its receive, which is ready.
@@ -137,8 +154,13 @@ impl<N: Fabric, M: Memory> Protocol<N, M> {
         };
         let staged = self.staging.region(&slot);
         self.memory.write(&staged, &payload[..staged.len as usize]);
-        self.set_state(at.request, State::Unloading(len));
-        self.consume(peer, len);
-        Next::Then(Stage::CopyIn(slot, CopyJob::whole(staged)))
+        Next::Then(self.begin_copy_in(at.request, slot, staged, len))
+    }
+
+    /// `staged` is the memory of `slot`, which holds what fits of a payload of `len` bytes.
+    fn begin_copy_in(&mut self, id: RequestId, slot: Slot, staged: Region, len: u64) -> Stage {
+        self.set_state(id, State::Unloading(len));
+        self.consume(slot.peer, len);
+        Stage::CopyIn(slot, CopyJob::whole(staged))
     }
 }
