@@ -152,6 +152,9 @@ impl Engine {
                 let guard = self.lock();
                 if short && guard.protocol.is_amid_burst(true) {
                     Query::Shared
+                } else if guard.settings.background {
+                    // Its thread would be woken for the offer, and take over from a caller that waits.
+                    Query::First
                 } else if guard.protocol.may_offer_early(to.peer, storage.len, on_device) {
                     Query::AfterOffer
                 } else {
