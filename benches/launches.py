@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +45,11 @@ def run(*command: object, settings: str = "", with_stderr: bool = False) -> str:
 
 def check_paths(output: str, *wanted: str) -> None:
     """Requires that the statistics which `RANKWIRE_STATS=on` has printed name just these paths."""
-    paths = set(re.findall(r": ([\w-]+)(?: +\d+){4}$", output, re.M))
+    sent: Counter[str] = Counter()
+    for path, count in re.findall(r": ([\w-]+) +(\d+)(?: +\d+){3}$", output, re.M):
+        sent[path] += int(count)
+    # A few eager messages are only the program's own barriers and counts.
+    paths = {path for path, count in sent.items() if "eager" not in path or 10 * count > sent.total()}
     if paths != set(wanted):
         raise LookupError(f"it took {sorted(paths)}, not {sorted(wanted)}")
 

@@ -6,6 +6,7 @@ It prints the median time of a read and of a write, in microseconds. Each transf
 on both sides, and is timed from `make_prepped_xfer` until it is done. The owner sleeps meanwhile.
 """
 
+import functools
 import importlib
 import multiprocessing
 import os
@@ -21,27 +22,36 @@ SECONDS = 0.7
 
 
 class Cache:
-    """An agent with twice as many registered pages as a transfer moves. Each page holds its number."""
+    """An agent with twice as many registered pages as a transfer moves."""
 
     def __init__(self, name: str, module: str, device: str, count: int, size: int) -> None:
         self.agent = importlib.import_module(module).nixl_agent(name)
-        self.pages: Any = np.arange(2 * count).repeat(size // 8).reshape(2 * count, -1)
         if device == "cuda":
-            self.pages = importlib.import_module("torch").from_numpy(self.pages).cuda()
+            self.arange = functools.partial(importlib.import_module("torch").arange, device="cuda")
+        else:
+            self.arange = functools.partial(np.arange)
+        self.words = size // 8
+        self.pages: Any = self.arange(2 * count * self.words).reshape(2 * count, -1)
         base = self.pages.data_ptr() if device == "cuda" else self.pages.ctypes.data
         self.kind = "VRAM" if device == "cuda" else "DRAM"
         self.agent.register_memory([(base, self.pages.nbytes, 0, "")], self.kind)
         self.rows = np.array([(base + page * size, size, 0) for page in range(2 * count)], np.uint64)
 
+    def fill(self, version: int) -> Any:  # noqa: ANN401
+        """Writes words that count up and that no other version has, and gives the `contents`."""
+        total = len(self.pages) * self.words
+        self.pages[:] = self.arange(version * total, (version + 1) * total).reshape(self.pages.shape)
+        return self.contents()
+
     def contents(self) -> Any:  # noqa: ANN401
-        """What each page holds, or -1 if that is not one number."""
-        mixed = (self.pages != self.pages[:, :1]).any(1)
+        """The first word of each page, or -1 if the others do not count up from it."""
+        mixed = (self.pages - self.pages[:, :1] != self.arange(self.words)).any(1)
         return np.where(mixed.tolist(), -1, self.pages[:, 0].tolist())
 
 
 def own(pipe: Connection, module: str, device: str, count: int, size: int) -> None:
     cache = Cache("owner", module, device, count, size)
-    pipe.send((cache.agent.get_agent_metadata(), cache.rows))
+    pipe.send((cache.agent.get_agent_metadata(), cache.rows, cache.fill(0)))
     pipe.recv()
     pipe.send(cache.contents())
     os._exit(0)
@@ -53,12 +63,12 @@ def main(module: str, device: str, count: int, size: int) -> None:
     context.Process(target=own, args=(other_end, module, device, count, size), daemon=True).start()
     other_end.close()
     cache = Cache("initiator", module, device, count, size)
-    agent, (metadata, rows), random = cache.agent, pipe.recv(), np.random.default_rng(1)
+    agent, (metadata, rows, there), random = cache.agent, pipe.recv(), np.random.default_rng(1)
     local = agent.prep_xfer_dlist("NIXL_INIT_AGENT", cache.rows, cache.kind)
     remote = agent.prep_xfer_dlist(agent.add_remote_agent(metadata), rows, cache.kind)
-    here, there = np.arange(2 * count), np.arange(2 * count)
 
-    for operation in ("READ", "WRITE"):
+    for version, operation in enumerate(("READ", "WRITE"), 1):
+        here = cache.fill(version)
         times: list[float] = []
         while len(times) < 4 or sum(times[1:]) < SECONDS and len(times) < 10_000:
             mine, theirs = (random.permutation(2 * count)[:count].astype(np.int32) for _ in range(2))
@@ -75,9 +85,11 @@ def main(module: str, device: str, count: int, size: int) -> None:
                 here[mine] = there[theirs]
             else:
                 there[theirs] = here[mine]
+        if (cache.contents() != here).any():
+            sys.exit("wrong bytes have arrived")
         print(statistics.median(times[1:]) * 1e6, flush=True)
     pipe.send(None)
-    if (pipe.recv() != there).any() or (cache.contents() != here).any():
+    if (pipe.recv() != there).any():
         sys.exit("wrong bytes have arrived")
     # NIXL can crash in its teardown. rankwire prints its statistics there.
     if module != "rankwire.nixl":
