@@ -166,6 +166,10 @@ impl State {
                 ids.iter().for_each(|&id| self.protocol.take_over_copying(id));
             }
             ids.iter().for_each(|&id| self.protocol.buffer_ready(id, outcome.clone()));
+            if let Waiter::Many(_) = waiter {
+                // A stream is parked for these, so they do not wait for the query of the next event.
+                self.protocol.start_things();
+            }
             moved = true;
         }
         // `take_stream_fault` may wait for these events alone, whose requests have ended already.

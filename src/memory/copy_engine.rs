@@ -111,7 +111,9 @@ impl CopyEngine {
             let batched = if other.host { packers.copy(streams, job) } else { None };
             batched.unwrap_or_else(|| streams.copy(direction, to, from, job.len))
         });
-        streams.report(direction, token, queued, whole && (!other.host || job.len <= SHORT_COPY));
+        // A prompt event's write would hold up the copy behind it.
+        let prompt = whole && !job.amid_others && (!other.host || job.len <= SHORT_COPY);
+        streams.report(direction, token, queued, prompt);
     }
 }
 
