@@ -14,12 +14,12 @@ from functools import partial as later
 from pathlib import Path
 
 from launches import WORK, forget_figures
-from rows import Row, channel_rows, one_sided_rows, released_rows
+from rows import Row, later_rows, released_rows
 
 
 def rows(against: Path | None) -> list[Row]:
     """Every row. Another build adds rows in which it is the reference."""
-    usual = [*released_rows(), *channel_rows(), *one_sided_rows()]
+    usual = released_rows() + later_rows()
     if against is None:
         return usual
     named = {row.name.split(" / ")[0]: row.measured for row in released_rows()}

@@ -47,12 +47,15 @@ def one_gpu_rows() -> Iterator[Row]:
     ):
         mine = later(ours, test, "device,host", size, path)
         yield Row(f"device to host {name} / UCX", mine, later(peer, test, "DH", size, *UCX))
-    for name, test, size in (("8 B latency", "latency", 8), ("windows of 8 B", "bw", 8)):
-        for how, settings in (("", ""), (", no stream wait", "RANKWIRE_STREAM_WAIT=off")):
-            mine, theirs = later(through_mpi, test, "DH", size, settings), later(peer, test, "DH", size, *UCX)
-            yield Row(f"device to host {name} through MPI{how} / UCX", mine, theirs)
+    yield from short_mpi_rows("", "")
     mine = later(ours, "bw", "host,device", MID, "shm-pipeline")
     yield Row("host to device 16 MiB / UCX", mine, later(peer, "bw", "HD", MID, *UCX))
+
+
+def short_mpi_rows(how: str, settings: str) -> Iterator[Row]:
+    for name, test in (("8 B latency", "latency"), ("windows of 8 B", "bw")):
+        mine, theirs = later(through_mpi, test, "DH", 8, settings), later(peer, test, "DH", 8, *UCX)
+        yield Row(f"device to host {name} through MPI{how} / UCX", mine, theirs)
 
 
 def shared_gpu_rows() -> Iterator[Row]:
@@ -192,3 +195,9 @@ def released_rows() -> list[Row]:
     """The rows that every release can run."""
     groups = (one_gpu_rows, shared_gpu_rows, network_rows, host_rows, workload_rows, mpi_rows, allreduce_rows)
     return [row for group in groups for row in group()]
+
+
+def later_rows() -> list[Row]:
+    """The rows that the first release cannot run."""
+    unwaited = short_mpi_rows(", no stream wait", "RANKWIRE_STREAM_WAIT=off")
+    return [*unwaited, *channel_rows(), *one_sided_rows()]
