@@ -1,5 +1,7 @@
 //! What a caller hands to the engine: a buffer, and what to do with it.
 
+use std::sync::Arc;
+
 use crate::Layout;
 use crate::accelerator::{Device, StreamId};
 use crate::memory::readiness::Queue;
@@ -41,6 +43,12 @@ impl BufferDesc {
     pub(crate) fn queue(&self) -> Option<Queue> {
         let location = self.location.as_ref()?;
         Some(Queue { device: location.device.clone(), stream: location.stream? })
+    }
+
+    pub(super) fn is_on(&self, queue: &Queue) -> bool {
+        self.location.as_ref().is_some_and(|it| {
+            it.stream == Some(queue.stream) && Arc::ptr_eq(&it.device, &queue.device)
+        })
     }
 }
 
@@ -94,10 +102,10 @@ impl Entry {
         }
     }
 
-    pub fn queues(&self) -> Vec<Queue> {
+    pub fn buffers(&self) -> &[BufferDesc] {
         match self {
-            Self::Message(_, storage) => storage.queue().into_iter().collect(),
-            Self::Collective(collective) => collective.queues(),
+            Self::Message(_, storage) => std::slice::from_ref(storage),
+            Self::Collective(collective) => &collective.buffers,
         }
     }
 }

@@ -50,6 +50,7 @@ pub(crate) use self::triggers::TriggerMemory;
 use self::triggers::{FailedTrigger, Trigger};
 pub(crate) use self::wait::Call;
 use self::wait::{Driver, Follower};
+use crate::accelerator::Device;
 use crate::boot::{self, Directory};
 use crate::config::Settings;
 use crate::memory::copy_engine::CopyEngine;
@@ -85,6 +86,8 @@ pub(crate) struct Engine {
     /// Wakes the thread that rests on the transport's descriptors.
     kick: OwnedFd,
     background: OnceLock<Thread>,
+    /// The devices on which a batch can park a stream.
+    prepared: Mutex<Vec<Device>>,
     /// Locked for the whole of a shutdown.
     running: Mutex<Option<JoinHandle<()>>>,
     /// Whether the host has fewer cores than ranks, so that spinning would keep a peer waiting.
@@ -209,6 +212,7 @@ impl Engine {
             kick: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
                 .map_err(|error| Error::system("make an eventfd", error))?,
             background: OnceLock::new(),
+            prepared: Mutex::default(),
             running: Mutex::new(None),
             crowded: wait::is_crowded(neighbourhood.local_size),
             rank: addresses.rank,

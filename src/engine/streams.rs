@@ -1,5 +1,6 @@
 //! Order with the user's streams: requests that wait for them, and batches that they wait for.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use slab::Slab;
@@ -7,9 +8,10 @@ use slab::Slab;
 use super::watchdog::Watchdog;
 use super::{Engine, Entry, Hook, State};
 use crate::accelerator::parking::Parked;
-use crate::accelerator::{Event, Gate};
+use crate::accelerator::{Device, Event, Gate};
 use crate::memory::readiness::{Queue, Readiness, Turn};
 use crate::protocol::{ChannelKey, Delivery, RequestId};
+use crate::sync::lock;
 use crate::{Error, ErrorKind, Result};
 
 /// A stream that takes this long to reach an event has run a kernel, or switched the GPU's context to
@@ -74,20 +76,14 @@ impl Engine {
     /// end of that stream's work until the work queued after this call begins.
     pub unsafe fn enqueue(&self, entries: Vec<Entry>) -> Result<usize> {
         let mut queues: Vec<Queue> = Vec::new();
-        for queue in entries.iter().flat_map(Entry::queues) {
-            if !queues.contains(&queue) {
+        for buffer in entries.iter().flat_map(Entry::buffers) {
+            if !queues.iter().any(|known| buffer.is_on(known))
+                && let Some(queue) = buffer.queue()
+            {
                 queue.check_not_capturing()?;
-                queue.device.prepare()?;
+                self.prepare_to_park(&queue.device)?;
                 queues.push(queue);
             }
-        }
-        {
-            let mut guard = self.lock();
-            guard.check_open()?;
-            // A failure of this batch must not reach the requests before it.
-            guard.ask_streams();
-            guard.streams.watchdog.get_or_insert_with(Watchdog::start);
-            queues.iter().try_for_each(|queue| guard.attach(&queue.device).map(drop))?;
         }
         let parked = Parked::announce();
         // All events come before any gate: two streams may share a hardware queue.
@@ -98,13 +94,16 @@ impl Engine {
         let turn = Turn::draw();
         let park =
             |it: &Queue| it.device.park(it.stream).map(|gate| gates.push((it.clone(), gate)));
-        if let Err(error) = recorded.and_then(|()| queues.iter().try_for_each(park)) {
+        let queued = recorded.and_then(|()| queues.iter().try_for_each(park));
+
+        let mut guard = self.lock();
+        if let Err(error) = queued.and_then(|()| guard.check_open()) {
             queues.iter().zip(events).for_each(|(queue, event)| queue.device.recycle_event(event));
             gates.into_iter().for_each(|(queue, gate)| queue.device.release(gate));
             return Err(error);
         }
-
-        let mut guard = self.lock();
+        // A failure of this batch must not reach the requests before it.
+        guard.ask_streams();
         let batch = Batch {
             gates,
             parked: Some(parked),
@@ -114,9 +113,11 @@ impl Engine {
         };
         let batch = guard.streams.batches.insert(batch);
         guard.streams.open_batches += 1;
-        let mut waiters = vec![Vec::new(); queues.len()];
+        let (mut waiters, mut own) = (vec![Vec::new(); queues.len()], Vec::new());
         for (entry, operation) in entries.into_iter().enumerate() {
-            let own = operation.queues();
+            let uses = |&at: &usize| operation.buffers().iter().any(|it| it.is_on(&queues[at]));
+            own.clear();
+            own.extend((0..queues.len()).filter(uses));
             // SAFETY: the caller's promise.
             let posted = unsafe {
                 match operation {
@@ -126,8 +127,7 @@ impl Engine {
             };
             match posted {
                 Ok(id) => {
-                    let behind = waiters.iter_mut().zip(&queues).filter(|it| own.contains(it.1));
-                    behind.for_each(|(waiters, _)| waiters.push(id));
+                    own.iter().for_each(|&at| waiters[at].push(id));
                     guard.hook(id, Hook::Batch(batch, entry));
                 }
                 Err(error) => guard.close_entry(batch, Some((entry, Err(error)))),
@@ -138,6 +138,21 @@ impl Engine {
         }
         guard.close_entry(batch, None);
         Ok(batch)
+    }
+
+    /// Does what may wait, and so cannot be done once a stream is parked. Only a device's first batch
+    /// takes the engine's lock for it, because the thread that drives the others must give that up.
+    fn prepare_to_park(&self, device: &Device) -> Result<()> {
+        device.prepare()?;
+        if lock(&self.prepared).iter().any(|known| Arc::ptr_eq(known, device)) {
+            return Ok(());
+        }
+        let mut guard = self.lock();
+        guard.check_open()?;
+        guard.streams.watchdog.get_or_insert_with(Watchdog::start);
+        guard.attach(device)?;
+        lock(&self.prepared).push(device.clone());
+        Ok(())
     }
 }
 

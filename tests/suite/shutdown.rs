@@ -163,6 +163,25 @@ fn calls_after_shutdown_are_errors() {
 }
 
 #[test]
+fn a_further_batch_after_shutdown_is_refused_and_leaves_its_stream_running() {
+    job(1).run(|r| {
+        let world = r.form(Link::Shm, |config| config).world;
+        let (mut out, mut into) = (r.source(Memory::Device, 8, 1), r.sink(Memory::Device, 8));
+        let mut exchange = || {
+            world.enqueue(|batch| {
+                batch.recv(into.all(), 0, 0);
+                batch.send(out.all(), 0, 0);
+            })
+        };
+        exchange().unwrap().wait().unwrap();
+        world.clone().shutdown().unwrap();
+        fails(exchange(), ErrorKind::ShutDown, &[]);
+        r.stream().synchronize().unwrap();
+        into.check(1);
+    });
+}
+
+#[test]
 fn shutdown_releases_a_parked_stream() {
     job(2).run(|r| {
         let (world, mut sink) =
