@@ -48,10 +48,11 @@ def check_paths(output: str, *wanted: str) -> None:
     sent: Counter[str] = Counter()
     for path, count in re.findall(r": ([\w-]+) +(\d+)(?: +\d+){3}$", output, re.M):
         sent[path] += int(count)
+    if set(sent) != set(wanted):
+        raise LookupError(f"it took {sorted(sent)}, not {sorted(wanted)}")
     # A few eager messages are only the program's own barriers and counts.
-    paths = {path for path, count in sent.items() if "eager" not in path or 10 * count > sent.total()}
-    if paths != set(wanted):
-        raise LookupError(f"it took {sorted(paths)}, not {sorted(wanted)}")
+    if any("eager" in path and 10 * count <= sent.total() for path, count in sent.items()):
+        raise LookupError(f"too few of its messages went eagerly: {dict(sent)}")
 
 
 def figures(output: str) -> list[float]:
