@@ -20,6 +20,8 @@ impl Engine {
         let Some(thread) = running.take() else { return Ok(()) };
         let mut guard = self.lock();
         guard.closed = true;
+        // A later batch is then refused before it parks a stream.
+        lock(&self.prepared).clear();
         guard.protocol.begin_closing(hurried);
         guard.protocol.news += 1;
         self.host.iter().for_each(|host| guard.unlocked(|| host.close()));

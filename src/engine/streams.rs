@@ -7,7 +7,7 @@ use slab::Slab;
 
 use super::watchdog::Watchdog;
 use super::{Engine, Entry, Hook, State};
-use crate::accelerator::parking::Parked;
+use crate::accelerator::parking::{self, Parked};
 use crate::accelerator::{Device, Event, Gate};
 use crate::memory::readiness::{Queue, Readiness, Turn};
 use crate::protocol::{ChannelKey, Delivery, RequestId};
@@ -140,18 +140,23 @@ impl Engine {
         Ok(batch)
     }
 
-    /// Does what may wait, and so cannot be done once a stream is parked. Only a device's first batch
-    /// takes the engine's lock for it, because the thread that drives the others must give that up.
+    /// Does what may wait, or is slower, once a stream is parked. While one is, only a device's first
+    /// batch takes the engine's lock for it, because the thread that drives must give that up.
     fn prepare_to_park(&self, device: &Device) -> Result<()> {
         device.prepare()?;
-        if lock(&self.prepared).iter().any(|known| Arc::ptr_eq(known, device)) {
+        let prepared = lock(&self.prepared).iter().any(|known| Arc::ptr_eq(known, device));
+        if prepared && !parking::is_clear() {
             return Ok(());
         }
         let mut guard = self.lock();
         guard.check_open()?;
-        guard.streams.watchdog.get_or_insert_with(Watchdog::start);
-        guard.attach(device)?;
-        lock(&self.prepared).push(device.clone());
+        // The copies of a burst share a call only while nothing is parked.
+        guard.ask_streams();
+        if !prepared {
+            guard.streams.watchdog.get_or_insert_with(Watchdog::start);
+            guard.attach(device)?;
+            lock(&self.prepared).push(device.clone());
+        }
         Ok(())
     }
 }
@@ -164,8 +169,10 @@ impl State {
     }
 
     pub(super) fn poll_readiness(&mut self) -> bool {
-        let mut moved = false;
+        let mut found = None;
         while let Some((queue, (waiter, since), outcome)) = self.streams.readiness.pop() {
+            // Starting one waiter's copies must not count as the next one's wait for a kernel.
+            let now = *found.get_or_insert_with(Instant::now);
             let outcome = self.streams.poison(&queue).map_or(outcome, Err);
             let ids = match &waiter {
                 Waiter::One(id) => std::slice::from_ref(id),
@@ -175,9 +182,9 @@ impl State {
                     &[][..]
                 }
             };
-            self.protocol.recorder.waited_for_streams += since.elapsed() * ids.len() as u32;
+            self.protocol.recorder.waited_for_streams += (now - since) * ids.len() as u32;
             let since = self.streams.released.map_or(since, |released| released.max(since));
-            if outcome.is_ok() && since.elapsed() >= KERNEL_WAIT {
+            if outcome.is_ok() && now - since >= KERNEL_WAIT {
                 ids.iter().for_each(|&id| self.protocol.take_over_copying(id));
             }
             ids.iter().for_each(|&id| self.protocol.buffer_ready(id, outcome.clone()));
@@ -185,8 +192,8 @@ impl State {
                 // A stream is parked for these, so they do not wait for the query of the next event.
                 self.protocol.start_things();
             }
-            moved = true;
         }
+        let moved = found.is_some();
         // `take_stream_fault` may wait for these events alone, whose requests have ended already.
         self.protocol.news += u64::from(moved && self.streams.is_poisoned());
         moved
