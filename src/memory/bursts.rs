@@ -93,9 +93,10 @@ impl Bursts {
             && !self.contention.try_sharing(last, Instant::now());
         // SAFETY: the promise made to `gather`.
         let queued = unsafe { device.copy_many(stream, hosts, copies, contended) };
+        let prompt = copies.last().is_some_and(|it| direction.suits_prompt_event(it.len));
         copies.clear();
         *bytes = 0;
-        streams.report(direction, last, queued, true);
+        streams.report(direction, last, queued, prompt);
         if !tokens.is_empty() {
             self.riders.insert(last, std::mem::take(tokens));
         }

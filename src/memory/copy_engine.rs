@@ -14,10 +14,6 @@ use crate::Result;
 use crate::accelerator::{Device, ShortCopy, Uuid, parking};
 use crate::types::Token;
 
-/// Up to this length, a prompt event shows the end of a copy to or from the host sooner than an
-/// ordinary event does.
-const SHORT_COPY: u64 = 32 << 10;
-
 /// What a rank holds on one device.
 struct Attached {
     streams: CopyStreams,
@@ -112,7 +108,7 @@ impl CopyEngine {
             batched.unwrap_or_else(|| streams.copy(direction, to, from, job.len))
         });
         // A prompt event's write would hold up the copy behind it.
-        let prompt = whole && !job.amid_others && (!other.host || job.len <= SHORT_COPY);
+        let prompt = whole && !job.amid_others && direction.suits_prompt_event(job.len);
         streams.report(direction, token, queued, prompt);
     }
 }

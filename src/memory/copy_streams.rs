@@ -16,6 +16,11 @@ pub(crate) enum Direction {
 
 impl Direction {
     pub const ALL: [Self; 3] = [Self::ToHost, Self::FromHost, Self::OnDevice];
+
+    /// Whether a prompt event shows the end of a copy of `len` bytes sooner than an ordinary one does.
+    pub fn suits_prompt_event(self, len: u64) -> bool {
+        matches!(self, Self::OnDevice) || len <= 32 << 10
+    }
 }
 
 struct Queue {
