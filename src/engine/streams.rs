@@ -140,8 +140,8 @@ impl Engine {
         Ok(batch)
     }
 
-    /// Does what may wait, or is slower, once a stream is parked. While one is, only a device's first
-    /// batch takes the engine's lock for it, because the thread that drives must give that up.
+    /// Does what could deadlock, or be slower, if it came after the parking. While streams are parked,
+    /// only a device's first batch takes the engine's lock here, which the driving thread must give up.
     fn prepare_to_park(&self, device: &Device) -> Result<()> {
         device.prepare()?;
         let prepared = lock(&self.prepared).iter().any(|known| Arc::ptr_eq(known, device));

@@ -182,6 +182,31 @@ fn a_further_batch_after_shutdown_is_refused_and_leaves_its_stream_running() {
 }
 
 #[test]
+fn a_batch_that_races_with_shutdown_leaves_its_stream_running() {
+    job(1).run(|r| {
+        let (mut out, mut into) = (r.source(Memory::Device, 8, 1), r.sink(Memory::Device, 8));
+        for _ in 0..40 {
+            let world = r.form(Link::Shm, |config| config).world;
+            let mut exchange = || {
+                world.enqueue(|batch| {
+                    batch.recv(into.all(), 0, 0);
+                    batch.send(out.all(), 0, 0);
+                })
+            };
+            exchange().unwrap().wait().unwrap();
+            std::thread::scope(|threads| {
+                // It may have leftovers.
+                threads.spawn(|| drop(world.clone().shutdown()));
+                let refusal = std::iter::repeat_with(exchange).find(Result::is_err).unwrap();
+                fails(refusal, ErrorKind::ShutDown, &[]);
+            });
+            r.stream().synchronize().unwrap();
+            into.check(1);
+        }
+    });
+}
+
+#[test]
 fn shutdown_releases_a_parked_stream() {
     job(2).run(|r| {
         let (world, mut sink) =
