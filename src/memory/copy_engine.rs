@@ -196,7 +196,8 @@ impl Memory for CopyEngine {
     #[inline]
     fn flush(&mut self, more: bool) {
         if self.pending > 0 {
-            self.devices.iter_mut().for_each(|it| it.bursts.flush(&mut it.streams, more));
+            let parked = !parking::is_clear();
+            self.devices.iter_mut().for_each(|it| it.bursts.flush(&mut it.streams, more, parked));
             self.copy_threads.flush(&mut self.ended_on_host);
         }
     }
