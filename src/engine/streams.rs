@@ -113,6 +113,7 @@ impl Engine {
         };
         let batch = guard.streams.batches.insert(batch);
         guard.streams.open_batches += 1;
+        guard.protocol.memory.has_batches = true;
         let (mut waiters, mut own) = (vec![Vec::new(); queues.len()], Vec::new());
         for (entry, operation) in entries.into_iter().enumerate() {
             let uses = |&at: &usize| operation.buffers().iter().any(|it| it.is_on(&queues[at]));
@@ -229,6 +230,7 @@ impl State {
         *released = Some(Instant::now());
         batch.parked = None;
         *open_batches -= 1;
+        self.protocol.memory.has_batches = *open_batches > 0;
         self.protocol.news += 1;
         if batch.abandoned {
             batches.remove(key);

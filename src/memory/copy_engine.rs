@@ -24,6 +24,8 @@ struct Attached {
 pub(crate) struct CopyEngine {
     devices: Vec<Attached>,
     pub registry: MemoryRegistry,
+    /// Whether this engine has parked a stream, and so makes its passes without a pause.
+    pub has_batches: bool,
     copy_threads: CopyThreads,
     /// The copies that [`Memory::poll`] has yet to report.
     pending: usize,
@@ -38,6 +40,7 @@ impl CopyEngine {
         Self {
             devices: Vec::new(),
             registry,
+            has_batches: false,
             copy_threads,
             pending: 0,
             moved: false,
@@ -101,6 +104,10 @@ impl CopyEngine {
         }
         // Later copies must not keep the gathered ones waiting.
         bursts.launch(streams, direction);
+        if !plain {
+            // Packing queues work there too.
+            bursts.launch(streams, Direction::OnDevice);
+        }
         // SAFETY: by the contract of `Region`, both ends stay valid until `token` is reported, and
         // a buffer with a layout until it has settled. A host end is staging memory, pinned above.
         let queued = pinned.and_then(|()| unsafe {
@@ -182,7 +189,8 @@ impl Memory for CopyEngine {
     }
 
     fn settle(&mut self, message: u64, token: Token) -> Copying {
-        for Attached { streams, packers, .. } in &mut self.devices {
+        for Attached { streams, packers, bursts } in &mut self.devices {
+            bursts.launch(streams, Direction::OnDevice);
             // SAFETY: the request does not end before `token` is reported.
             if let Some(queued) = unsafe { packers.settle(streams, message) } {
                 streams.report(Direction::OnDevice, token, queued, true);
@@ -196,7 +204,7 @@ impl Memory for CopyEngine {
     #[inline]
     fn flush(&mut self, more: bool) {
         if self.pending > 0 {
-            let parked = !parking::is_clear();
+            let parked = self.has_batches;
             self.devices.iter_mut().for_each(|it| it.bursts.flush(&mut it.streams, more, parked));
             self.copy_threads.flush(&mut self.ended_on_host);
         }
