@@ -52,6 +52,17 @@ impl BufferDesc {
     }
 }
 
+/// The streams of `buffers`, each once.
+pub(super) fn queues_of<'a>(buffers: impl IntoIterator<Item = &'a BufferDesc>) -> Vec<Queue> {
+    let mut queues = Vec::new();
+    for buffer in buffers {
+        if !queues.iter().any(|known| buffer.is_on(known)) {
+            queues.extend(buffer.queue());
+        }
+    }
+    queues
+}
+
 /// What a request does.
 pub(crate) enum Action {
     Send(Envelope),
@@ -72,17 +83,6 @@ pub(crate) struct CollectiveDesc {
     pub team: Team,
     pub call: Call,
     pub buffers: Vec<BufferDesc>,
-}
-
-impl CollectiveDesc {
-    /// The streams of its buffers, each once.
-    pub fn queues(&self) -> Vec<Queue> {
-        let mut queues = Vec::new();
-        for queue in self.buffers.iter().filter_map(BufferDesc::queue) {
-            queues.extend((!queues.contains(&queue)).then_some(queue));
-        }
-        queues
-    }
 }
 
 /// A reduction that a collective leaves to its caller.

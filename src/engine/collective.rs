@@ -2,6 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
+use super::buffer::queues_of;
 use super::streams::Waiter;
 use super::{BufferDesc, Call, CollectiveDesc, Combine, Engine, Guard, State};
 use crate::memory::readiness::Turn;
@@ -19,7 +20,7 @@ impl Engine {
     /// As for [`post`](Self::post), for each buffer. Those of its outputs count as received into.
     pub unsafe fn post_collective(&self, desc: CollectiveDesc) -> Result<(Guard<'_>, RequestId)> {
         // A call on a stream can block while that stream is full, so it is made without the lock.
-        let queues = desc.queues();
+        let queues = queues_of(&desc.buffers);
         let events: Vec<_> = queues
             .iter()
             .map(|queue| queue.check_not_capturing().and_then(|()| queue.unless_idle()))

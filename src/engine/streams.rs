@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use slab::Slab;
 
+use super::buffer::queues_of;
 use super::watchdog::Watchdog;
 use super::{Engine, Entry, Hook, State};
 use crate::accelerator::parking::{self, Parked};
@@ -39,7 +40,6 @@ pub(super) struct Streams {
     /// When a gate was last opened. Until then, the events behind it waited for no kernel.
     released: Option<Instant>,
     batches: Slab<Batch>,
-    open_batches: usize,
     /// The streams on which a batch has failed, and so whose later work may have read garbage.
     poisoned: Vec<(Queue, Error)>,
     /// From when a stream is first parked until shutdown.
@@ -75,15 +75,10 @@ impl Engine {
     /// Each storage has a stream, and is valid, and for a receive otherwise unused, from the present
     /// end of that stream's work until the work queued after this call begins.
     pub unsafe fn enqueue(&self, entries: Vec<Entry>) -> Result<usize> {
-        let mut queues: Vec<Queue> = Vec::new();
-        for buffer in entries.iter().flat_map(Entry::buffers) {
-            if !queues.iter().any(|known| buffer.is_on(known))
-                && let Some(queue) = buffer.queue()
-            {
-                queue.check_not_capturing()?;
-                self.prepare_to_park(&queue.device)?;
-                queues.push(queue);
-            }
+        let queues = queues_of(entries.iter().flat_map(Entry::buffers));
+        for queue in &queues {
+            queue.check_not_capturing()?;
+            self.prepare_to_park(&queue.device)?;
         }
         let parked = Parked::announce();
         // All events come before any gate: two streams may share a hardware queue.
@@ -112,8 +107,7 @@ impl Engine {
             abandoned: false,
         };
         let batch = guard.streams.batches.insert(batch);
-        guard.streams.open_batches += 1;
-        guard.protocol.memory.has_batches = true;
+        guard.protocol.memory.open_batches += 1;
         let (mut waiters, mut own) = (vec![Vec::new(); queues.len()], Vec::new());
         for (entry, operation) in entries.into_iter().enumerate() {
             let uses = |&at: &usize| operation.buffers().iter().any(|it| it.is_on(&queues[at]));
@@ -206,7 +200,7 @@ impl State {
     }
 
     fn close_entry(&mut self, key: usize, outcome: Option<(usize, Result<Delivery>)>) {
-        let Streams { batches, open_batches, poisoned, released, .. } = &mut self.streams;
+        let Streams { batches, poisoned, released, .. } = &mut self.streams;
         let batch = &mut batches[key];
         if let Some((entry, outcome)) = outcome {
             batch.outcomes[entry] = Some(outcome);
@@ -229,8 +223,7 @@ impl State {
         }
         *released = Some(Instant::now());
         batch.parked = None;
-        *open_batches -= 1;
-        self.protocol.memory.has_batches = *open_batches > 0;
+        self.protocol.memory.open_batches -= 1;
         self.protocol.news += 1;
         if batch.abandoned {
             batches.remove(key);
@@ -254,7 +247,7 @@ impl State {
     pub fn take_stream_fault(&mut self) -> Option<Result<()>> {
         // A request still behind a failed batch must hear of the failure.
         let behind = self.streams.is_poisoned() && self.waits_for_streams();
-        if self.streams.open_batches > 0 || behind && !self.stopped {
+        if self.protocol.memory.open_batches > 0 || behind && !self.stopped {
             return None;
         }
         Some(self.streams.poisoned.drain(..).next().map_or(Ok(()), |(_, error)| Err(error)))

@@ -24,8 +24,8 @@ struct Attached {
 pub(crate) struct CopyEngine {
     devices: Vec<Attached>,
     pub registry: MemoryRegistry,
-    /// Whether this engine has parked a stream, and so makes its passes without a pause.
-    pub has_batches: bool,
+    /// The batches that keep a stream parked. While there is one, passes follow without a pause.
+    pub open_batches: usize,
     copy_threads: CopyThreads,
     /// The copies that [`Memory::poll`] has yet to report.
     pending: usize,
@@ -40,7 +40,7 @@ impl CopyEngine {
         Self {
             devices: Vec::new(),
             registry,
-            has_batches: false,
+            open_batches: 0,
             copy_threads,
             pending: 0,
             moved: false,
@@ -204,7 +204,7 @@ impl Memory for CopyEngine {
     #[inline]
     fn flush(&mut self, more: bool) {
         if self.pending > 0 {
-            let parked = self.has_batches;
+            let parked = self.open_batches > 0;
             self.devices.iter_mut().for_each(|it| it.bursts.flush(&mut it.streams, more, parked));
             self.copy_threads.flush(&mut self.ended_on_host);
         }
