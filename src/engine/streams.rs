@@ -40,6 +40,7 @@ pub(super) struct Streams {
     /// When a gate was last opened. Until then, the events behind it waited for no kernel.
     released: Option<Instant>,
     batches: Slab<Batch>,
+    open_batches: usize,
     /// The streams on which a batch has failed, and so whose later work may have read garbage.
     poisoned: Vec<(Queue, Error)>,
     /// From when a stream is first parked until shutdown.
@@ -107,7 +108,7 @@ impl Engine {
             abandoned: false,
         };
         let batch = guard.streams.batches.insert(batch);
-        guard.protocol.memory.open_batches += 1;
+        guard.streams.open_batches += 1;
         let (mut waiters, mut own) = (vec![Vec::new(); queues.len()], Vec::new());
         for (entry, operation) in entries.into_iter().enumerate() {
             let uses = |&at: &usize| operation.buffers().iter().any(|it| it.is_on(&queues[at]));
@@ -200,7 +201,7 @@ impl State {
     }
 
     fn close_entry(&mut self, key: usize, outcome: Option<(usize, Result<Delivery>)>) {
-        let Streams { batches, poisoned, released, .. } = &mut self.streams;
+        let Streams { batches, open_batches, poisoned, released, .. } = &mut self.streams;
         let batch = &mut batches[key];
         if let Some((entry, outcome)) = outcome {
             batch.outcomes[entry] = Some(outcome);
@@ -223,7 +224,7 @@ impl State {
         }
         *released = Some(Instant::now());
         batch.parked = None;
-        self.protocol.memory.open_batches -= 1;
+        *open_batches -= 1;
         self.protocol.news += 1;
         if batch.abandoned {
             batches.remove(key);
@@ -247,7 +248,7 @@ impl State {
     pub fn take_stream_fault(&mut self) -> Option<Result<()>> {
         // A request still behind a failed batch must hear of the failure.
         let behind = self.streams.is_poisoned() && self.waits_for_streams();
-        if self.protocol.memory.open_batches > 0 || behind && !self.stopped {
+        if self.streams.open_batches > 0 || behind && !self.stopped {
             return None;
         }
         Some(self.streams.poisoned.drain(..).next().map_or(Ok(()), |(_, error)| Err(error)))

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 
 use super::copy_streams::{CopyStreams, Direction};
+use crate::Result;
 use crate::accelerator::{MAX_BURST, SHARED_CALL_FROM, ShortCopy};
 use crate::types::Token;
-use crate::{Error, Result};
 
 /// While a stream has this many entries, the device has work for as long as the host needs to add one.
 const BUSY: usize = 2;
@@ -31,12 +31,8 @@ pub(super) struct Bursts {
 
 #[derive(Default)]
 struct Gathered {
-    /// Those that are not queued yet.
     copies: Vec<ShortCopy>,
-    /// Of all that have no event yet, queued or not.
     tokens: Vec<Token>,
-    /// Why one of those could not be queued.
-    failure: Option<Error>,
     bytes: u64,
     /// Whether a copy has come since the last flush.
     grown: bool,
@@ -74,42 +70,20 @@ impl Bursts {
     }
 
     /// See [`Memory::flush`](super::Memory::flush). A burst also waits while its stream is busy.
-    ///
-    /// While a user's stream is `parked`, a lone on-device copy gets its event only at the next flush.
-    /// The other copy of an exchange mostly comes while the first is being queued, and then shares it.
-    pub fn flush(&mut self, streams: &mut CopyStreams, more: bool, parked: bool) {
+    pub fn flush(&mut self, streams: &mut CopyStreams, more: bool) {
         for direction in Direction::ALL {
-            let Gathered { copies, tokens, grown, .. } = &mut self.gathered[direction as usize];
+            let Gathered { tokens, grown, .. } = &mut self.gathered[direction as usize];
             let growing = std::mem::take(grown) && more;
-            if tokens.is_empty() || growing || streams.pending(direction) >= BUSY {
-                continue;
-            }
-            match (direction, copies.len(), tokens.len()) {
-                (Direction::OnDevice, 1, 1) if parked => self.queue(streams, direction),
-                _ => self.launch(streams, direction),
+            if !tokens.is_empty() && !growing && streams.pending(direction) < BUSY {
+                self.launch(streams, direction);
             }
         }
     }
 
-    /// Queues what has been gathered for `direction`, and one event for all of it.
+    /// Queues what has been gathered for `direction`.
     pub fn launch(&mut self, streams: &mut CopyStreams, direction: Direction) {
-        let Gathered { copies, tokens, .. } = &self.gathered[direction as usize];
-        let Some(&last) = tokens.last() else { return };
-        // The event follows the last copy, so the others' lengths do not matter.
-        let prompt = copies.last().is_none_or(|it| direction.suits_prompt_event(it.len));
-        self.queue(streams, direction);
-        let Gathered { tokens, failure, .. } = &mut self.gathered[direction as usize];
-        streams.report(direction, last, failure.take().map_or(Ok(()), Err), prompt);
-        tokens.pop();
-        if !tokens.is_empty() {
-            self.riders.insert(last, std::mem::take(tokens));
-        }
-    }
-
-    fn queue(&mut self, streams: &CopyStreams, direction: Direction) {
-        let Gathered { copies, tokens, failure, bytes, .. } =
-            &mut self.gathered[direction as usize];
-        let Some(&last) = tokens.last().filter(|_| !copies.is_empty()) else { return };
+        let Gathered { copies, tokens, bytes, .. } = &mut self.gathered[direction as usize];
+        let Some(last) = tokens.pop() else { return };
         let hosts =
             [matches!(direction, Direction::ToHost), matches!(direction, Direction::FromHost)];
         let (device, stream) = (&streams.device, streams.stream(direction));
@@ -118,11 +92,14 @@ impl Bursts {
             && copies.len() >= SHARED_CALL_FROM
             && !self.contention.try_sharing(last, Instant::now());
         // SAFETY: the promise made to `gather`.
-        if let Err(error) = unsafe { device.copy_many(stream, hosts, copies, contended) } {
-            failure.get_or_insert(error);
-        }
+        let queued = unsafe { device.copy_many(stream, hosts, copies, contended) };
+        let prompt = copies.last().is_some_and(|it| direction.suits_prompt_event(it.len));
         copies.clear();
         *bytes = 0;
+        streams.report(direction, last, queued, prompt);
+        if !tokens.is_empty() {
+            self.riders.insert(last, std::mem::take(tokens));
+        }
     }
 
     /// Like [`CopyStreams::poll`].
@@ -187,78 +164,6 @@ impl Contention {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::accelerator::Placement;
-    use crate::accelerator::contract::rig::Rig;
-    use crate::accelerator::contract::tests;
-
-    mod emulated {
-        super::tests! {
-            emulated,
-            #[cfg(test)],
-            super::{a_lone_copy_runs_before_it_has_an_event, a_copy_that_was_refused_fails_its_burst},
-        }
-    }
-
-    mod cuda {
-        super::tests! {
-            cuda,
-            #[ignore = "needs an NVIDIA GPU"],
-            super::{a_lone_copy_runs_before_it_has_an_event},
-        }
-    }
-
-    /// On-device copies while a user's stream is parked.
-    struct Exchange(Bursts, CopyStreams);
-
-    impl Exchange {
-        fn new(rig: &Rig) -> Self {
-            Self(Bursts::default(), CopyStreams::new(rig.device().clone()).unwrap())
-        }
-
-        /// Makes a pass, in which one byte may be copied. Gives the number of events after it.
-        fn pass(&mut self, copy: Option<(u64, u64, Token)>) -> usize {
-            let Self(bursts, streams) = self;
-            if let Some((to, from, token)) = copy {
-                let copy = ShortCopy { to, from, len: 1 };
-                // SAFETY: the bytes last until the process ends. The emulated device checks addresses.
-                assert!(unsafe { bursts.gather(streams, Direction::OnDevice, copy, token) });
-            }
-            bursts.flush(streams, false, true);
-            streams.pending(Direction::OnDevice)
-        }
-
-        /// Whether each copy of the next burst went well.
-        fn outcomes(&mut self) -> Vec<(Token, bool)> {
-            let mut ended = Vec::new();
-            while ended.is_empty() {
-                self.0.poll(&mut self.1, &mut ended);
-            }
-            ended.into_iter().map(|(token, outcome)| (token, outcome.is_ok())).collect()
-        }
-    }
-
-    fn a_lone_copy_runs_before_it_has_an_event(rig: &Rig) {
-        let (mut exchange, memory) =
-            (Exchange::new(rig), rig.holding(Placement::Device, &[7, 0, 0, 0]));
-        let copy = |at| Some((memory.address + at, memory.address, at));
-        assert_eq!(exchange.pass(copy(1)), 0);
-        rig.finish(exchange.1.stream(Direction::OnDevice));
-        assert_eq!(rig.read(memory), [7, 7, 0, 0]);
-        assert_eq!(exchange.pass(None), 1);
-        assert_eq!(exchange.outcomes(), [(1, true)]);
-        assert_eq!([2, 3].map(|at| exchange.pass(copy(at))), [0, 1]);
-        assert_eq!(exchange.outcomes(), [(2, true), (3, true)]);
-        assert_eq!(rig.read(memory), [7; 4]);
-    }
-
-    fn a_copy_that_was_refused_fails_its_burst(rig: &Rig) {
-        let (mut exchange, at) = (Exchange::new(rig), rig.alloc(Placement::Device, 2).address);
-        let (bad, good) = (Some((8, at, 0)), Some((at + 1, at, 1)));
-        assert_eq!([bad, good].map(|copy| exchange.pass(copy)), [0, 1]);
-        assert_eq!(exchange.outcomes(), [(0, false), (1, false)]);
-        assert_eq!([good, None].map(|copy| exchange.pass(copy)), [0, 1]);
-        assert_eq!(exchange.outcomes(), [(1, true)]);
-    }
 
     #[test]
     fn only_bursts_that_are_late_twice_in_a_short_time_bring_a_pause() {

@@ -24,8 +24,6 @@ struct Attached {
 pub(crate) struct CopyEngine {
     devices: Vec<Attached>,
     pub registry: MemoryRegistry,
-    /// The batches that keep a stream parked. While there is one, passes follow without a pause.
-    pub open_batches: usize,
     copy_threads: CopyThreads,
     /// The copies that [`Memory::poll`] has yet to report.
     pending: usize,
@@ -40,7 +38,6 @@ impl CopyEngine {
         Self {
             devices: Vec::new(),
             registry,
-            open_batches: 0,
             copy_threads,
             pending: 0,
             moved: false,
@@ -104,10 +101,6 @@ impl CopyEngine {
         }
         // Later copies must not keep the gathered ones waiting.
         bursts.launch(streams, direction);
-        if !plain {
-            // Packing queues work there too.
-            bursts.launch(streams, Direction::OnDevice);
-        }
         // SAFETY: by the contract of `Region`, both ends stay valid until `token` is reported, and
         // a buffer with a layout until it has settled. A host end is staging memory, pinned above.
         let queued = pinned.and_then(|()| unsafe {
@@ -189,8 +182,7 @@ impl Memory for CopyEngine {
     }
 
     fn settle(&mut self, message: u64, token: Token) -> Copying {
-        for Attached { streams, packers, bursts } in &mut self.devices {
-            bursts.launch(streams, Direction::OnDevice);
+        for Attached { streams, packers, .. } in &mut self.devices {
             // SAFETY: the request does not end before `token` is reported.
             if let Some(queued) = unsafe { packers.settle(streams, message) } {
                 streams.report(Direction::OnDevice, token, queued, true);
@@ -204,8 +196,7 @@ impl Memory for CopyEngine {
     #[inline]
     fn flush(&mut self, more: bool) {
         if self.pending > 0 {
-            let parked = self.open_batches > 0;
-            self.devices.iter_mut().for_each(|it| it.bursts.flush(&mut it.streams, more, parked));
+            self.devices.iter_mut().for_each(|it| it.bursts.flush(&mut it.streams, more));
             self.copy_threads.flush(&mut self.ended_on_host);
         }
     }

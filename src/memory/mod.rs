@@ -75,7 +75,7 @@ pub(crate) trait Memory {
     fn settle(&mut self, message: u64, token: Token) -> Copying;
 
     /// Queues the short copies that [`copy`](Self::copy) has gathered. If `more` may follow at once,
-    /// it waits as long as they do. A pending copy may need further calls to end.
+    /// it waits as long as they do.
     fn flush(&mut self, more: bool);
 
     /// Adds the copies that have ended, in any order.
