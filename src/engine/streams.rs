@@ -167,7 +167,6 @@ impl State {
     pub(super) fn poll_readiness(&mut self) -> bool {
         let mut found = None;
         while let Some((queue, (waiter, since), outcome)) = self.streams.readiness.pop() {
-            // Starting one waiter's copies must not count as the next one's wait for a kernel.
             let now = *found.get_or_insert_with(Instant::now);
             let outcome = self.streams.poison(&queue).map_or(outcome, Err);
             let ids = match &waiter {
@@ -184,10 +183,6 @@ impl State {
                 ids.iter().for_each(|&id| self.protocol.take_over_copying(id));
             }
             ids.iter().for_each(|&id| self.protocol.buffer_ready(id, outcome.clone()));
-            if let Waiter::Many(_) = waiter {
-                // A stream is parked for these, so they do not wait for the query of the next event.
-                self.protocol.start_things();
-            }
         }
         let moved = found.is_some();
         // `take_stream_fault` may wait for these events alone, whose requests have ended already.
