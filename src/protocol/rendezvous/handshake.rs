@@ -151,6 +151,7 @@ impl<N: Fabric, M: Memory> Protocol<N, M> {
             }
             (Route::Push, _) => PathState::Copier(self.borrow(peer, terms.buffer, len)?),
             (Route::Pull, _) => {
+                self.endpoint(peer).sharing.same_gpu = terms.reversible;
                 PathState::Lender(ipc::Lender { lent: false, reversible: terms.reversible })
             }
         };

@@ -4,16 +4,16 @@
 
 use super::layout_cache::{LayoutCache, MAX_PIECES};
 use super::{PathState, Transfer, revoked};
-use crate::Layout;
 use crate::accelerator::IpcHandle;
 use crate::memory::Memory;
 use crate::memory::region::Region;
 use crate::memory::registry::{Registration, Registry};
 use crate::protocol::pipeline::{At, CopyJob, Next, Signal};
 use crate::protocol::wire::{Frame, MAX_PAYLOAD, RemoteBuffer};
-use crate::protocol::{ANY, Protocol, RequestId, Violation};
+use crate::protocol::{ANY, Delivery, Protocol, RequestId, Violation};
 use crate::transport::Fabric;
 use crate::types::Peer;
+use crate::{Layout, Path};
 
 /// The side whose buffer the peer copies to or from.
 #[derive(Debug)]
@@ -44,12 +44,14 @@ pub(in crate::protocol) struct DeviceSharing {
     pub fault: Option<String>,
     /// Whether this rank makes the copies in both directions, where the two share a GPU.
     pub copier: bool,
+    /// Whether they do share one, going by the last offer or accept that could tell.
+    pub same_gpu: bool,
     pub layouts: LayoutCache,
 }
 
 impl DeviceSharing {
     pub fn new(copier: bool) -> Self {
-        Self { fault: None, copier, layouts: LayoutCache::default() }
+        Self { fault: None, copier, same_gpu: false, layouts: LayoutCache::default() }
     }
 }
 
@@ -131,6 +133,15 @@ impl<N: Fabric, M: Memory> Protocol<N, M> {
         {
             self.ask_to_retry(id, "");
         }
+    }
+
+    /// Whether the peer of `delivery` shares this rank's GPU and is the one that copies. Only speed
+    /// depends on this.
+    pub fn is_copied_by_peer_on_same_gpu(&self, delivery: &Delivery) -> bool {
+        let peer = delivery.envelope.peer;
+        delivery.path == Path::CudaIpc
+            && peer != self.rank
+            && self.endpoints.get(peer).is_some_and(|it| it.sharing.same_gpu && !it.sharing.copier)
     }
 
     /// Lets the receiver of a pull read the send buffer.

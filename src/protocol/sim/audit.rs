@@ -29,9 +29,26 @@ impl Job {
             let named = |op: &Op| op.rank == rank && op.id == Some(id);
             let op = self.model.ops.iter().position(named).expect("every request is the program's");
             self.trace(|| format!("{rank} ends #{op}: {outcome:?}"));
+            outcome.iter().for_each(|delivery| self.audit_gpu_sharing(rank, delivery));
             self.audit_end(op, outcome);
         }
         self.audit_slots();
+    }
+
+    /// Ranks that have no GPU in common never hold a stream back for each other.
+    fn audit_gpu_sharing(&mut self, rank: Peer, delivery: &Delivery) {
+        if self.faulty.is_some() || !self.rank(rank).is_copied_by_peer_on_same_gpu(delivery) {
+            return;
+        }
+        let (peer, world) = (delivery.envelope.peer, &mut *self.world());
+        let [own, theirs] = [rank, peer].map(|it| &world.plan.member(it).gpus);
+        let shared =
+            world.plan.share_a_node(rank, peer) && own.iter().any(|it| theirs.contains(it));
+        assert!(shared, "rank {rank} takes rank {peer} to be on its GPU");
+        world.sights.see(Sight::Other(match delivery.sent {
+            true => "a pull by a peer on the same GPU",
+            false => "a push by a peer on the same GPU",
+        }));
     }
 
     /// A send that was withdrawn before its envelope left lets later ones pass in the same call.

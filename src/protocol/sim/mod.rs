@@ -112,6 +112,8 @@ fn honest_ranks_keep_every_promise() {
         "a failed ring",
         "a refused registration",
         "a piece of a layout in place",
+        "a pull by a peer on the same GPU",
+        "a push by a peer on the same GPU",
         "a lagging settle",
         "a claimed message",
         "a use of revoked memory",
