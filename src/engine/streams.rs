@@ -19,9 +19,6 @@ use crate::{Error, ErrorKind, Result};
 /// run one. A shorter wait may be for the event alone.
 const KERNEL_WAIT: Duration = Duration::from_micros(100);
 
-/// Well over the 0.3 µs by which a copier's gate opens before its peer's anyway.
-const HEAD_START: Duration = Duration::from_micros(3);
-
 pub(super) enum Waiter {
     One(RequestId),
     Many(Vec<RequestId>),
@@ -70,18 +67,6 @@ pub(super) fn after_failure(cause: &Error) -> Error {
     let error =
         Error::new(cause.kind(), format!("an earlier transfer on this stream failed: {cause}"));
     cause.peer().into_iter().fold(error, |error, peer| error.with_peer(peer as u32))
-}
-
-/// Lets a peer that has made the copies on a shared GPU open its gate first. The GPU turns to the
-/// process whose gate opens first, and is in that peer's context now.
-fn give_head_start(last_released: Option<Instant>) {
-    let now = Instant::now();
-    // Between batches that follow each other sooner, the GPU has not switched.
-    if last_released.is_none_or(|at| now - at >= KERNEL_WAIT) {
-        while now.elapsed() < HEAD_START {
-            std::hint::spin_loop();
-        }
-    }
 }
 
 impl Engine {
@@ -224,9 +209,14 @@ impl State {
             Ok(delivery) => delivery.truncation(),
             Err(error) => Some(error.clone()),
         });
-        let mut deliveries = batch.outcomes.iter().flatten().flatten();
-        if deliveries.any(|it| self.protocol.is_copied_by_peer_on_same_gpu(it)) {
-            give_head_start(*released);
+        let deliveries = batch.outcomes.iter().flatten().flatten();
+        if let Some(head_start) = deliveries.filter_map(|it| self.protocol.head_start(it)).max() {
+            let now = Instant::now();
+            // Between batches that follow each other sooner, the GPU has not switched.
+            let switched = released.is_none_or(|at| now - at >= KERNEL_WAIT);
+            while switched && now.elapsed() < head_start {
+                std::hint::spin_loop();
+            }
         }
         for (queue, gate) in batch.gates.drain(..) {
             if let Some(error) =

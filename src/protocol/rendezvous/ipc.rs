@@ -2,6 +2,8 @@
 //!
 //! In a *push* the sender copies, and in a *pull* the receiver does.
 
+use std::time::Duration;
+
 use super::layout_cache::{LayoutCache, MAX_PIECES};
 use super::{PathState, Transfer, revoked};
 use crate::accelerator::IpcHandle;
@@ -135,13 +137,20 @@ impl<N: Fabric, M: Memory> Protocol<N, M> {
         }
     }
 
-    /// Whether the peer of `delivery` shares this rank's GPU and is the one that copies. Only speed
-    /// depends on this.
-    pub fn is_copied_by_peer_on_same_gpu(&self, delivery: &Delivery) -> bool {
+    /// How long a stream that waits for `delivery` should stay parked after it, if the peer has this
+    /// rank's GPU in its context. The GPU turns to the process whose stream is released first, and
+    /// should stay where it is. Only speed depends on this.
+    pub fn head_start(&self, delivery: &Delivery) -> Option<Duration> {
         let peer = delivery.envelope.peer;
-        delivery.path == Path::CudaIpc
-            && peer != self.rank
-            && self.endpoints.get(peer).is_some_and(|it| it.sharing.same_gpu && !it.sharing.copier)
+        let sharing = &self.endpoints.get(peer).filter(|_| peer != self.rank)?.sharing;
+        match delivery.path {
+            _ if !sharing.same_gpu || sharing.copier => None,
+            // The peer has ended already, but only by about 0.3 µs.
+            Path::CudaIpc => Some(Duration::from_micros(3)),
+            // The peer may still be copying from the host.
+            Path::ShmPipeline => Some(Duration::from_micros(10)),
+            _ => None,
+        }
     }
 
     /// Lets the receiver of a pull read the send buffer.

@@ -37,7 +37,7 @@ impl Job {
 
     /// Ranks that have no GPU in common never hold a stream back for each other.
     fn audit_gpu_sharing(&mut self, rank: Peer, delivery: &Delivery) {
-        if self.faulty.is_some() || !self.rank(rank).is_copied_by_peer_on_same_gpu(delivery) {
+        if self.faulty.is_some() || self.rank(rank).head_start(delivery).is_none() {
             return;
         }
         let (peer, world) = (delivery.envelope.peer, &mut *self.world());
@@ -46,8 +46,8 @@ impl Job {
             world.plan.share_a_node(rank, peer) && own.iter().any(|it| theirs.contains(it));
         assert!(shared, "rank {rank} takes rank {peer} to be on its GPU");
         world.sights.see(Sight::Other(match delivery.sent {
-            true => "a pull by a peer on the same GPU",
-            false => "a push by a peer on the same GPU",
+            true => "a head start after a send",
+            false => "a head start after a receive",
         }));
     }
 
