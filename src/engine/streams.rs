@@ -30,6 +30,8 @@ struct Batch {
     parked: Option<Parked>,
     outcomes: Vec<Option<Result<Delivery>>>,
     open: usize,
+    /// How long its gates stay shut after its end, for a peer on the same GPU to open its own.
+    head_start: Option<Duration>,
     /// Whether nobody will ask for the outcomes.
     abandoned: bool,
 }
@@ -105,6 +107,7 @@ impl Engine {
             parked: Some(parked),
             outcomes: vec![None; entries.len()],
             open: entries.len() + 1,
+            head_start: None,
             abandoned: false,
         };
         let batch = guard.streams.batches.insert(batch);
@@ -191,6 +194,8 @@ impl State {
     }
 
     pub(super) fn end_batch_entry(&mut self, batch: usize, entry: usize, id: RequestId) {
+        let longest = &mut self.streams.batches[batch].head_start;
+        *longest = self.protocol.head_start(id).max(*longest);
         let outcome = self.protocol.take(id).map(|outcome| (entry, outcome));
         self.close_entry(batch, outcome);
     }
@@ -209,8 +214,7 @@ impl State {
             Ok(delivery) => delivery.truncation(),
             Err(error) => Some(error.clone()),
         });
-        let deliveries = batch.outcomes.iter().flatten().flatten();
-        if let Some(head_start) = deliveries.filter_map(|it| self.protocol.head_start(it)).max() {
+        if let Some(head_start) = batch.head_start {
             let now = Instant::now();
             // Between batches that follow each other sooner, the GPU has not switched.
             let switched = released.is_none_or(|at| now - at >= KERNEL_WAIT);

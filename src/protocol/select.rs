@@ -133,7 +133,9 @@ impl<N: Fabric, M: Memory> Protocol<N, M> {
                 .is_some_and(|it| it.region.device == Some(here)),
             _ => offer.device == Some(self.memory.uuid(here)),
         });
-        self.endpoint(peer).sharing.same_gpu = same_device;
+        if same_device {
+            self.endpoint(peer).sharing.gpu = region.device;
+        }
         let len = offer.len.min(region.len);
         let access = self.nic_access(peer, &region.first(len));
         let nics_reach_devices = (region.device.is_some() || offer.device.is_some())

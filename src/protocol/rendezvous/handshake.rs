@@ -151,7 +151,9 @@ impl<N: Fabric, M: Memory> Protocol<N, M> {
             }
             (Route::Push, _) => PathState::Copier(self.borrow(peer, terms.buffer, len)?),
             (Route::Pull, _) => {
-                self.endpoint(peer).sharing.same_gpu = terms.reversible;
+                if terms.reversible {
+                    self.endpoint(peer).sharing.gpu = region.device;
+                }
                 PathState::Lender(ipc::Lender { lent: false, reversible: terms.reversible })
             }
         };

@@ -8,9 +8,10 @@ use super::layout_cache::{LayoutCache, MAX_PIECES};
 use super::{PathState, Transfer, revoked};
 use crate::accelerator::IpcHandle;
 use crate::memory::Memory;
-use crate::memory::region::Region;
+use crate::memory::region::{DeviceIndex, Region};
 use crate::memory::registry::{Registration, Registry};
 use crate::protocol::pipeline::{At, CopyJob, Next, Signal};
+use crate::protocol::request::State;
 use crate::protocol::wire::{Frame, MAX_PAYLOAD, RemoteBuffer};
 use crate::protocol::{ANY, Delivery, Protocol, RequestId, Violation};
 use crate::transport::Fabric;
@@ -46,14 +47,14 @@ pub(in crate::protocol) struct DeviceSharing {
     pub fault: Option<String>,
     /// Whether this rank makes the copies in both directions, where the two share a GPU.
     pub copier: bool,
-    /// Whether they do share one, going by the last offer or accept that could tell.
-    pub same_gpu: bool,
+    /// This rank's device on the GPU that the two were last seen to share.
+    pub gpu: Option<DeviceIndex>,
     pub layouts: LayoutCache,
 }
 
 impl DeviceSharing {
     pub fn new(copier: bool) -> Self {
-        Self { fault: None, copier, same_gpu: false, layouts: LayoutCache::default() }
+        Self { fault: None, copier, gpu: None, layouts: LayoutCache::default() }
     }
 }
 
@@ -137,17 +138,20 @@ impl<N: Fabric, M: Memory> Protocol<N, M> {
         }
     }
 
-    /// How long a stream that waits for `delivery` should stay parked after it, if the peer has this
-    /// rank's GPU in its context. The GPU turns to the process whose stream is released first, and
-    /// should stay where it is. Only speed depends on this.
-    pub fn head_start(&self, delivery: &Delivery) -> Option<Duration> {
-        let peer = delivery.envelope.peer;
-        let sharing = &self.endpoints.get(peer).filter(|_| peer != self.rank)?.sharing;
-        match delivery.path {
-            _ if !sharing.same_gpu || sharing.copier => None,
+    /// How long a stream should stay parked now that `id` has ended, if the peer has that buffer's GPU
+    /// in its context. The GPU turns to the process whose stream is released first, and should stay
+    /// where it is. Only speed depends on this.
+    pub fn head_start(&self, id: RequestId) -> Option<Duration> {
+        let request = self.requests.get(id)?;
+        let State::Ended(Ok(Delivery { envelope, path, .. })) = &request.state else { return None };
+        let sharing = &self.endpoints.get(envelope.peer)?.sharing;
+        if envelope.peer == self.rank || sharing.copier || sharing.gpu? != request.region.device? {
+            return None;
+        }
+        match path {
             // The peer has ended already, but only by about 0.3 µs.
             Path::CudaIpc => Some(Duration::from_micros(3)),
-            // The peer may still be copying from the host.
+            // In an exchange, the peer's own receive may end after this one.
             Path::ShmPipeline => Some(Duration::from_micros(10)),
             _ => None,
         }

@@ -25,26 +25,27 @@ impl Job {
             }
         }
         for id in std::mem::take(&mut self.rank(rank).ended) {
+            let head_start = self.rank(rank).head_start(id);
             let outcome = self.rank(rank).take(id).expect("an end was announced twice, or early");
             let named = |op: &Op| op.rank == rank && op.id == Some(id);
             let op = self.model.ops.iter().position(named).expect("every request is the program's");
             self.trace(|| format!("{rank} ends #{op}: {outcome:?}"));
-            outcome.iter().for_each(|delivery| self.audit_gpu_sharing(rank, delivery));
+            if let (Some(_), None) = (head_start, self.faulty) {
+                self.audit_head_start(op, outcome.as_ref().expect("a failure has no head start"));
+            }
             self.audit_end(op, outcome);
         }
         self.audit_slots();
     }
 
-    /// Ranks that have no GPU in common never hold a stream back for each other.
-    fn audit_gpu_sharing(&mut self, rank: Peer, delivery: &Delivery) {
-        if self.faulty.is_some() || self.rank(rank).head_start(delivery).is_none() {
-            return;
-        }
-        let (peer, world) = (delivery.envelope.peer, &mut *self.world());
-        let [own, theirs] = [rank, peer].map(|it| &world.plan.member(it).gpus);
-        let shared =
-            world.plan.share_a_node(rank, peer) && own.iter().any(|it| theirs.contains(it));
-        assert!(shared, "rank {rank} takes rank {peer} to be on its GPU");
+    /// A stream is held back only for another rank that uses the buffer's GPU.
+    fn audit_head_start(&self, op: usize, delivery: &Delivery) {
+        let (op, peer, world) = (&self.model.ops[op], delivery.envelope.peer, &mut *self.world());
+        let device = op.region.as_ref().and_then(|region| region.device);
+        let gpu = device.map(|device| world.plan.member(op.rank).gpus[device as usize]);
+        let shared = gpu.is_some_and(|gpu| world.plan.member(peer).gpus.contains(&gpu));
+        let neighbour = peer != op.rank && world.plan.share_a_node(op.rank, peer);
+        assert!(shared && neighbour, "rank {peer} is given a head start after {op:?}");
         world.sights.see(Sight::Other(match delivery.sent {
             true => "a head start after a send",
             false => "a head start after a receive",
