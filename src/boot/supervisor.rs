@@ -12,7 +12,7 @@ use super::{socket, threads};
 
 /// Holds `DESCRIPTOR:INODE` of the rank's end. The inode exposes a number that was reused.
 pub(crate) const VARIABLE: &str = "RANKWIRE_INTERNAL_SUPERVISOR";
-/// The most entries of each list that are sent.
+/// The most entries of each list that are sent or read.
 const LISTED: usize = 16;
 
 /// What the engine is doing at one moment.
@@ -116,14 +116,15 @@ impl State {
     }
 
     pub(crate) fn decode(line: &Line) -> Option<Self> {
+        let list = |key| line.list(key).take(LISTED);
         Some(Self {
             round: line.number("round")?,
             activity: line.number("activity")?,
             in_flight: line.number("in_flight")?,
-            calls: line.list("calls").map(str::to_owned).collect(),
+            calls: list("calls").map(str::to_owned).collect(),
             free_threads: line.number("free")?,
-            waiting: line.list("waiting").map(Envelope::decode).collect::<Option<_>>()?,
-            unmatched: line.list("unmatched").map(Envelope::decode).collect::<Option<_>>()?,
+            waiting: list("waiting").map(Envelope::decode).collect::<Option<_>>()?,
+            unmatched: list("unmatched").map(Envelope::decode).collect::<Option<_>>()?,
         })
     }
 }
@@ -193,6 +194,15 @@ mod tests {
             },
         );
         prop::collection::vec(one, 0..=LISTED)
+    }
+
+    #[test]
+    fn no_list_is_read_past_its_limit() {
+        let list = ["send:1:2:0:8:"; LISTED + 1].join(",");
+        let lists = format!("calls={list} waiting={list} unmatched={list}");
+        let packet = format!("cmd=state round=1 activity=2 in_flight=false free=0 {lists}");
+        let state = State::decode(&Line::new(packet.as_bytes())).unwrap();
+        assert_eq!([state.calls.len(), state.waiting.len(), state.unmatched.len()], [LISTED; 3]);
     }
 
     proptest! {
