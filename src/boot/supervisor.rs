@@ -13,7 +13,7 @@ use super::{socket, threads};
 /// Holds `DESCRIPTOR:INODE` of the rank's end. The inode exposes a number that was reused.
 pub(crate) const VARIABLE: &str = "RANKWIRE_INTERNAL_SUPERVISOR";
 /// The most entries of each list that are sent or read.
-const LISTED: usize = 16;
+pub(crate) const LISTED: usize = 16;
 
 /// What the engine is doing at one moment.
 #[derive(Clone, Debug, Default)]

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use super::wait::{Driver, TICK};
 use super::{Call, Engine, State};
-use crate::boot::supervisor::{self, Snapshot, Supervisor};
+use crate::boot::supervisor::{self, LISTED, Snapshot, Supervisor};
 use crate::protocol::{ANY, Envelope};
 use crate::topology;
 
@@ -23,9 +23,6 @@ const SERVING: Duration = Duration::from_micros(200);
 
 /// The most passes in one look, so that a flood cannot keep the callers from the lock.
 const CATCH_UP: usize = 256;
-
-/// The envelopes of each kind in a stall report.
-const LISTED: usize = 16;
 
 impl Engine {
     pub(super) fn serve(&self, supervised: bool) {
